@@ -1,5 +1,6 @@
 """The Hugging Face Hub, from which some tests download small public models."""
 
+import contextlib
 import functools
 
 import pytest
@@ -19,3 +20,13 @@ def is_reachable():
 def require():
     if not is_reachable():
         pytest.skip("downloads a model, and the Hugging Face Hub can't be reached")
+
+
+@contextlib.contextmanager
+def downloading(name):
+    """Skip the test if the block can't download the model, as a mirror may hold only some."""
+    require()
+    try:
+        yield
+    except OSError as error:
+        pytest.skip(f"{name} can't be downloaded: {error}")

@@ -24,12 +24,9 @@ WO = "encoder.block.{}.layer.1.DenseReluDense.wo"
 
 class Loaded:
     def __init__(self, name, kind=transformers.AutoModelForSeq2SeqLM, **options):
-        hub.require()
-        try:
+        with hub.downloading(name):
             self.tokenizer = transformers.AutoTokenizer.from_pretrained(name)
             self.model = kind.from_pretrained(name, dtype=torch.float32, **options)
-        except OSError as error:
-            pytest.skip(f"{name} can't be downloaded: {error}")
 
     def batch(self, texts):
         return dict(self.tokenizer(texts, return_tensors="pt", padding=True))
