@@ -76,6 +76,10 @@ if(LOWBIT_PYTHON)
   find_package(pybind11 CONFIG REQUIRED)
   pybind11_add_module(_core NO_EXTRAS ${python_sources})
   target_link_libraries(_core PRIVATE lowbit_core)
+  # Most of their time goes to pybind11's and XLA's headers, so each group is compiled as one file.
+  set_target_properties(_core PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+  set_source_files_properties(${python_sources} PROPERTIES UNITY_GROUP python)
+  set_source_files_properties(${xla_sources} PROPERTIES UNITY_GROUP xla)
   install(TARGETS _core DESTINATION lowbit)
 
   # XLA's FFI headers come with jaxlib, which pyproject.toml pins where this Python has one.

@@ -10,7 +10,7 @@ namespace lowbit {
 namespace {
 
 // Two-step conversions pass this many elements at a time through a buffer that stays in L1.
-constexpr size_t kPiece = 1024;
+constexpr size_t kPiece = 4096;
 
 bool is_float(Dtype dtype) { return dtype >= Dtype::kBfloat16 && dtype <= Dtype::kFloat64; }
 

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "dispatch.h"
-#include "kernels/quantization/kernels.h"
+#include "kernels/packing.h"
 #include "pages.h"
 
 namespace lowbit {
@@ -38,14 +38,14 @@ void pack(PackedRows shape, const uint8_t* codes, uint8_t* packed, const Paralle
   ask_for_huge_pages(packed, shape.rows * row_bytes(shape));
   for_each_piece(shape, threads, [&](uint8_t* buffer, int64_t code, int64_t byte, int64_t count) {
     std::memcpy(buffer, codes + code, count);
-    kernels<QuantizationKernels>().pack(shape.bits, buffer, count, packed + byte);
+    kernels<PackingKernels>().pack(shape.bits, buffer, count, packed + byte);
   });
 }
 
 void unpack(PackedRows shape, const uint8_t* packed, uint8_t* codes, const ParallelFor& threads) {
   ask_for_huge_pages(codes, shape.rows * shape.count);
   for_each_piece(shape, threads, [&](uint8_t* buffer, int64_t code, int64_t byte, int64_t count) {
-    kernels<QuantizationKernels>().unpack(shape.bits, packed + byte, count, buffer);
+    kernels<PackingKernels>().unpack(shape.bits, packed + byte, count, buffer);
     std::memcpy(codes + code, buffer, count);
   });
 }

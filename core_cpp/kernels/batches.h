@@ -14,7 +14,7 @@ constexpr size_t kBurstBytes = 1024;
 
 // `body` is a copy, which the compiler knows that no store can change.
 template <class In, class Out, class Body>
-__attribute__((noinline, flatten)) void run_batches(const Body body, const In* in, Out* out,
+__attribute__((noinline, flatten)) void run_batches(Body body, const In* in, Out* out,
                                                     size_t batches, uint64_t index,
                                                     bool bypass_cache) {
   constexpr size_t kBurst = (kBurstBytes - 1) / (kBatch * sizeof(Out)) + 1;

@@ -107,6 +107,54 @@ class NarrowDecoder {
   uint16_t table_[16] = {};
 };
 
+#ifdef LOWBIT_BYTE_LANES
+// The same in byte lanes, for at most 3 mantissa bits. A value is its code's magnitude, shifted,
+// plus a term that differs only for the subnormals and for the codes above max.
+template <class F>
+class ByteDecoder {
+ public:
+  // Of the formats that the narrow decoder serves.
+  static bool serves(const Format& format) {
+    const int m = format.mantissa_bits;
+    return m <= 3 && format.max_code >= 1 << m && format.bias <= F::kBias;
+  }
+
+  ByteDecoder(const Format& format, const NarrowDecoder<F>& narrow)
+      : sign_(splat<U8>(1 << (format.bits - 1))),
+        max_(splat<U8>(format.max_code)),
+        scale_(splat<U16>(1 << (F::kMantissa - format.mantissa_bits))),
+        zero_is_nan_(!format.has_negative_zero) {
+    // A row for each code up to the first normal one, and for the two after max.
+    last_row_ = splat<U8>(1 << format.mantissa_bits);
+    const U16 rows = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10}, last = splat<U16>(last_row_[0]);
+    const U16 codes = rows > last ? rows - last + static_cast<uint16_t>(format.max_code) : rows;
+    const U16 special = format.has_inf ? splat<U16>(F::kInf) : splat<U16>(F::kNan);
+    const U16 values = rows > last + 1 ? splat<U16>(F::kNan)
+                       : rows > last   ? special
+                                       : narrow(codes);
+    terms_ = load_tables(values - codes * scale_);
+  }
+
+  LOWBIT_INLINE void operator()(const uint8_t* in, uint16_t* out) const {
+    const U8 code = load_for_words(in), sign = (U8)((code & sign_) == sign_) & top_bit_;
+    U8 magnitude = code & ~sign_;
+    if (zero_is_nan_) magnitude |= (U8)(code == sign_);
+    const U8 beyond = min(subtract_or_zero(magnitude, max_), two_);
+    const U8 row = min(magnitude, last_row_) + beyond;
+    const Words terms = join({look_up(terms_.low, row), look_up(terms_.high, row) ^ sign});
+    const Words magnitudes = join({min(magnitude, max_ + two_), U8{}});
+    store(out, (U16)magnitudes.first * scale_ + (U16)terms.first);
+    store(out + kLanes<U16>, (U16)magnitudes.second * scale_ + (U16)terms.second);
+  }
+
+ private:
+  U8 sign_, max_, last_row_, top_bit_ = splat<U8>(128), two_ = splat<U8>(2);
+  Bytes terms_;
+  U16 scale_;
+  bool zero_is_nan_;
+};
+#endif
+
 template <class F, class Code, class Decoder>
 void decode_with(const Decoder& decoder, Run run) {
   using Bits = typename F::Bits;
@@ -129,7 +177,17 @@ inline bool decode_narrow(const Format& format, Dtype result, Run run) {
   const auto to = [&](auto layout) {
     using F = decltype(layout);
     if (!NarrowDecoder<F>::serves(format)) return false;
-    decode_with<F, uint8_t>(NarrowDecoder<F>(format), run);
+    const NarrowDecoder<F> narrow(format);
+#ifdef LOWBIT_BYTE_LANES
+    if (ByteDecoder<F>::serves(format)) {
+      const ByteDecoder<F> decoder(format, narrow);
+      for_each_batch<uint8_t, uint16_t>(run, 0, [decoder](auto* in, uint16_t* out, uint64_t) {
+        for (size_t at = 0; at < kBatch; at += kVectorBytes) decoder(in + at, out + at);
+      });
+      return true;
+    }
+#endif
+    decode_with<F, uint8_t>(narrow, run);
     return true;
   };
   return result == Dtype::kBfloat16 ? to(Bfloat16{}) : to(Float16{});

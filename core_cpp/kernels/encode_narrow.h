@@ -12,6 +12,8 @@ namespace lowbit::LOWBIT_ISA {
 template <class F, bool kStochastic>
 class NarrowEncoder {
  public:
+  static constexpr uint16_t kUndecided = 0x100;
+
   // The format's codes, up to the one after max, must be a coarser copy of a stretch of F's.
   static bool serves(const Format& format) {
     return format.bits <= 8 && format.has_sign && format.bias <= F::kBias &&
@@ -39,7 +41,7 @@ class NarrowEncoder {
     signed_zero_ = format.has_negative_zero;
   }
 
-  // Encodes two vectors. Sets bit 8 of some lane of `undecided` if the result can't be trusted.
+  // Encodes two vectors. Sets kUndecided in some lane of `undecided` if they can't be trusted.
   template <bool kPlainSign>
   LOWBIT_INLINE U8 encode(const uint16_t* in, const uint8_t* random, U16& undecided) const {
     constexpr size_t kHalf = kLanes<U16>;

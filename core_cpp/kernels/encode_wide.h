@@ -12,7 +12,18 @@ namespace lowbit::LOWBIT_ISA {
 // Where the threshold comes from.
 enum class Threshold { kParity, kSign, kRandom };
 
-template <class F, Threshold kThreshold>
+// What is known of the format when compiling. A plain one has a sign, a negative zero and no normal
+// values below the input's. An aligned one is plain and has the input's bias, as bfloat16 does.
+enum class Known { kNothing, kPlain, kAligned };
+
+template <class F>
+Known known_of(const Format& format) {
+  if (!format.has_sign || !format.has_negative_zero || format.bias > F::kBias)
+    return Known::kNothing;
+  return format.bias == F::kBias ? Known::kAligned : Known::kPlain;
+}
+
+template <class F, Threshold kThreshold, Known kKnown = Known::kNothing>
 class WideEncoder {
  public:
   using Bits = typename F::Bits;
@@ -47,12 +58,15 @@ class WideEncoder {
   LOWBIT_INLINE V operator()(V x, V random) const {
     const V magnitude = x & F::kMagnitude;
     const auto negative = top_bit_set(x);
-    V value = normalise_ ? normalised(magnitude) : magnitude;
-    if (unsigned_) value = max(value, min_normal_ << F::kMantissa);
+    V value = kAny && normalise_ ? normalised(magnitude) : magnitude;
+    if (kAny && unsigned_) value = max(value, min_normal_ << F::kMantissa);
 
     // Each binade below the format's smallest normal value discards one more bit.
-    const V exponent = min(max(value >> F::kMantissa, splat<V>(1)), min_normal_);
-    value += restored_field_ - (exponent << F::kMantissa);
+    V exponent = min_normal_;
+    if constexpr (kKnown != Known::kAligned) {
+      exponent = min(max(value >> F::kMantissa, splat<V>(1)), exponent);
+      value += restored_field_ - (exponent << F::kMantissa);
+    }
     const V discard = shift_base_ - exponent;
     const V shift = min(discard, splat<V>(F::kWidth - 1));
 
@@ -66,18 +80,20 @@ class WideEncoder {
     } else {
       threshold = (random << (F::kWidth - 16)) | (Bits{1} << (F::kWidth - 17));
       // In the other modes, all that counts of a value this small is that it is not zero.
-      value >>= min(discard - shift, splat<V>(F::kWidth - 1));
+      if (kKnown != Known::kAligned) value >>= min(discard - shift, splat<V>(F::kWidth - 1));
     }
     const V code = min((value + (threshold >> (F::kWidth - shift))) >> shift, overflow);
 
     V sign = (V)negative & sign_;
-    if (zero_has_no_sign_) sign = code == 0 ? V{} : sign;
+    if (kAny && zero_has_no_sign_) sign = code == 0 ? V{} : sign;
     V result = greater(magnitude, splat<V>(F::kInf)) ? nan_ | (sign & nan_sign_) : code | sign;
-    if (unsigned_) result = (Signed<V>)x > 0 ? result : nan_;
+    if (kAny && unsigned_) result = (Signed<V>)x > 0 ? result : nan_;
     return result;
   }
 
  private:
+  static constexpr bool kAny = kKnown == Known::kNothing;
+
   // For a format whose normal values reach below F's: the bias grows by kMantissa, which gives
   // every subnormal an exponent of its own. The sign bit's place takes the overflow.
   static LOWBIT_INLINE V normalised(V magnitude) {

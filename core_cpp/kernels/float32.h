@@ -10,17 +10,6 @@ constexpr size_t kFloats = kLanes<F32>;
 
 LOWBIT_INLINE F32 splat_float(float value) { return value - F32{}; }  // A sum would lose -0.
 
-// The lanes of `a` and then of `b`, picked by their numbers.
-template <size_t... kLane, class V>
-LOWBIT_INLINE V shuffle(V a, V b) {
-#ifdef __clang__
-  return __builtin_shufflevector(a, b, kLane...);
-#else
-  using Numbers = decltype(a == b);
-  return __builtin_shuffle(a, b, Numbers{kLane...});
-#endif
-}
-
 // Exact, but for float64: that is rounded to odd, and is not finite from 2^128.
 template <class F>
 LOWBIT_INLINE F32 load_floats(const typename F::Bits* from) {

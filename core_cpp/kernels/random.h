@@ -25,16 +25,35 @@ class RandomBytes {
 
   // One byte for each element of the batch that starts at `index`, a multiple of kBlock.
   LOWBIT_INLINE void fill(uint8_t (&bytes)[kBatch], uint64_t index, Plane plane) const {
+    Draft draft = start(index, plane);
+    generator_(draft.words);
+    finish(draft, bytes);
+  }
+
+  // `fill` in steps: `start`, `advance` for each quarter from 0 to 3, and `finish`. The rounds wait
+  // for one another, so a kernel gains by doing other work in between.
+  struct Draft {
+    U32 words[4];
+  };
+
+  LOWBIT_INLINE Draft start(uint64_t index, Plane plane) const {
     const uint64_t block = index / kBlock;
     const U32 low = blocks_ + static_cast<uint32_t>(block);
     U32 high = splat<U32>(block >> 32);
     if (__builtin_expect(static_cast<uint32_t>(block) > UINT32_MAX - kLanes<U32>, 0)) {
       high = (high - (U32)(low < blocks_)) & 0x0FFFFFFF;  // Indices wrap at 2^64.
     }
-    U32 words[4] = {low, high, splat<U32>(plane), U32{}};
-    generator_(words);
-    transpose(words);
-    for (size_t i = 0; i < 4; ++i) store(bytes + i * kVectorBytes, (U8)words[i]);
+    return {{low, high, splat<U32>(plane), U32{}}};
+  }
+
+  template <int kQuarter>
+  LOWBIT_INLINE void advance(Draft& draft) const {
+    generator_.operator()<3 * kQuarter, 3 * kQuarter + 3>(draft.words);
+  }
+
+  static LOWBIT_INLINE void finish(Draft draft, uint8_t (&bytes)[kBatch]) {
+    transpose(draft.words);
+    for (size_t i = 0; i < 4; ++i) store(bytes + i * kVectorBytes, (U8)draft.words[i]);
   }
 
  private:

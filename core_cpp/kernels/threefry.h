@@ -12,24 +12,28 @@ class Threefry4x32 {
   // The generator's key is (low half, high half, 0, 0).
   explicit Threefry4x32(uint64_t key) {
     const auto low = static_cast<uint32_t>(key), high = static_cast<uint32_t>(key >> 32);
-    low_ = splat<U32>(low);
-    high_ = splat<U32>(high);
-    parity_ = splat<U32>(0x1BD11BDA ^ low ^ high);
+    const uint32_t schedule[5] = {low, high, 0, 0, 0x1BD11BDA ^ low ^ high};
+    for (uint32_t count = 0; count <= Rounds / 4; ++count) {
+      for (uint32_t i = 0; i < 4; ++i) {
+        subkeys_[count][i] = splat<U32>(schedule[(count + i) % 5] + (i == 3 ? count : 0));
+      }
+    }
   }
 
-  // Turns counters into random words.
+  // Turns counters into random words, or takes them through the rounds from kBegin up to kEnd.
+  template <int kBegin = 0, int kEnd = Rounds>
   LOWBIT_INLINE void operator()(U32 (&x)[4]) const {
-    inject(x, 0);
-    mix<0>(x);
+    if constexpr (kBegin == 0) inject(x, 0);
+    mix<kBegin>(x);
+    if constexpr (kBegin + 1 < kEnd) operator()<kBegin + 1, kEnd>(x);
   }
 
  private:
   LOWBIT_INLINE void inject(U32 (&x)[4], uint32_t count) const {
-    const U32 schedule[5] = {low_, high_, U32{}, U32{}, parity_};
-    x[0] += schedule[count % 5];
-    x[1] += schedule[(count + 1) % 5];
-    x[2] += schedule[(count + 2) % 5];
-    x[3] += schedule[(count + 3) % 5] + count;
+    for (uint32_t i = 0; i < 4; ++i) {
+      const bool no_key = (count + i) % 5 == 2 || (count + i) % 5 == 3;
+      if (!no_key || (i == 3 && count > 0)) x[i] += subkeys_[count][i];
+    }
   }
 
   template <int Round>
@@ -43,10 +47,9 @@ class Threefry4x32 {
     x[2] += second;
     second = rotate_left<kRotations[Round % 8][1]>(second) ^ x[2];
     if constexpr (Round % 4 == 3) inject(x, Round / 4 + 1);
-    if constexpr (Round + 1 < Rounds) mix<Round + 1>(x);
   }
 
-  U32 low_, high_, parity_;
+  U32 subkeys_[Rounds / 4 + 1][4];
 };
 
 }  // namespace lowbit::LOWBIT_ISA

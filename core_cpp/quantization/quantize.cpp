@@ -173,7 +173,8 @@ class Quantizer {
       if (!finite) clear_spoilt_blocks(piece, size_of(elements.source), quotients);
       elements({quotients, plan_.bits() < 8 ? unpacked.items : codes, piece.count, false},
                {stream.key, stream.index + (piece.element - origin)});
-      if (plan_.bits() < 8) kernels_.pack(plan_.bits(), unpacked.items, piece.count, codes);
+      if (plan_.bits() < 8)
+        kernels<PackingKernels>().pack(plan_.bits(), unpacked.items, piece.count, codes);
     });
   }
 
@@ -213,7 +214,8 @@ void dequantize(const Plan& plan, const Grid& grid, const Parts& in, void* out,
       alignas(64) uint32_t values[kScaledPiece];
       Padded<uint8_t, kScaledPiece> unpacked;
       const uint8_t* codes = bytes_at(in.codes, piece.code_byte);
-      if (plan.bits() < 8) k.unpack(plan.bits(), codes, piece.count, unpacked.items);
+      if (plan.bits() < 8)
+        kernels<PackingKernels>().unpack(plan.bits(), codes, piece.count, unpacked.items);
       plan.decode_elements({plan.bits() < 8 ? unpacked.items : codes, values, piece.count, false},
                            {});
       k.multiply(plan.decode_elements.result, plan.floats,

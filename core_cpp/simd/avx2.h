@@ -93,4 +93,76 @@ LOWBIT_INLINE void transpose(U32 (&rows)[4]) {
   }
 }
 
+// What the kernels in byte lanes need, which only AVX2 has.
+#define LOWBIT_BYTE_LANES
+
+LOWBIT_INLINE U8 subtract_or_zero(U8 a, U8 b) {
+  return (U8)_mm256_subs_epu8((__m256i)a, (__m256i)b);
+}
+
+// 16 entries, for `look_up`.
+LOWBIT_INLINE U8 load_table(const uint8_t* from) {
+  return (U8)_mm256_broadcastsi128_si256(load_half(from));
+}
+
+// An index is read modulo 16, and gives 0 from 128.
+LOWBIT_INLINE U8 look_up(U8 table, U8 index) {
+  return (U8)_mm256_shuffle_epi8((__m256i)table, (__m256i)index);
+}
+
+// A 16-bit number for each byte lane: as its two bytes, or whole and in an order of their own.
+struct Bytes {
+  U8 low, high;
+};
+struct Words {
+  __m256i first, second;
+};
+
+LOWBIT_INLINE Bytes split(Words words) {
+  constexpr uint64_t kEven = 0x0E0C0A0806040200, kOdd = 0x0F0D0B0907050301;
+  constexpr U64 kApart = {kEven, kOdd, kEven, kOdd};
+  const __m256i a = _mm256_shuffle_epi8(words.first, (__m256i)kApart);
+  const __m256i b = _mm256_shuffle_epi8(words.second, (__m256i)kApart);
+  return {(U8)_mm256_unpacklo_epi64(a, b), (U8)_mm256_unpackhi_epi64(a, b)};
+}
+
+LOWBIT_INLINE Bytes load_bytes(const uint16_t* from) {
+  return split({_mm256_set_m128i(load_half(from + 16), load_half(from)),
+                _mm256_set_m128i(load_half(from + 24), load_half(from + 8))});
+}
+
+LOWBIT_INLINE Words join(Bytes bytes) {
+  return {_mm256_unpacklo_epi8((__m256i)bytes.low, (__m256i)bytes.high),
+          _mm256_unpackhi_epi8((__m256i)bytes.low, (__m256i)bytes.high)};
+}
+
+// Bytes in the order that `join` turns into consecutive words.
+LOWBIT_INLINE U8 load_for_words(const uint8_t* from) {
+  return (U8)_mm256_permute4x64_epi64(_mm256_loadu_si256(reinterpret_cast<const __m256i*>(from)),
+                                      0b11'01'10'00);
+}
+
+// 16 entries of 16 bits, as a table of each byte.
+LOWBIT_INLINE Bytes load_tables(U16 entries) {
+  return split({_mm256_permute2x128_si256((__m256i)entries, (__m256i)entries, 0x00),
+                _mm256_permute2x128_si256((__m256i)entries, (__m256i)entries, 0x11)});
+}
+
+// a * b + c * d, with b and d signed.
+LOWBIT_INLINE Words multiply_add(U8 a, U8 b, U8 c, U8 d) {
+  const Words left = join({a, c}), right = join({b, d});
+  return {_mm256_maddubs_epi16(left.first, right.first),
+          _mm256_maddubs_epi16(left.second, right.second)};
+}
+
+LOWBIT_INLINE U8 clamped_to_bytes(Words words) {
+  return (U8)_mm256_packus_epi16(words.first, words.second);
+}
+
+// floor(words * factor / 2^16), all signed, clamped to a byte.
+LOWBIT_INLINE Signed<U8> high_products(Words words, U16 factor) {
+  return (Signed<U8>)_mm256_packs_epi16(_mm256_mulhi_epi16(words.first, (__m256i)factor),
+                                        _mm256_mulhi_epi16(words.second, (__m256i)factor));
+}
+
 }  // namespace lowbit::LOWBIT_ISA

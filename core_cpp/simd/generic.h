@@ -48,6 +48,17 @@ LOWBIT_INLINE V max(V a, V b) {
   return a > b ? a : b;
 }
 
+// The lanes of `a` and then of `b`, picked by their numbers.
+template <size_t... kLane, class V>
+LOWBIT_INLINE V shuffle(V a, V b) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, kLane...);
+#else
+  using Numbers = decltype(a == b);
+  return __builtin_shuffle(a, b, Numbers{kLane...});
+#endif
+}
+
 // For lanes whose top bit is clear: x86 before AVX-512 compares only signed integers.
 template <class V>
 LOWBIT_INLINE auto greater(V a, V b) {

@@ -46,7 +46,20 @@ def user_formats():
     kinds = ("ieee", "fn", "fnuz", "fnu", "finite")
     for e, m, kind in itertools.product(range(1, 9), range(16), kinds):
         lowest = 2**e - 128
-        biases = {2 ** (e - 1) - 1, lowest - 1, lowest, 150 - m, 149 - m, 128, 127, 16, 15, -3}
+        biases = {
+            2 ** (e - 1) - 1,
+            lowest - 1,
+            lowest,
+            150 - m,
+            149 - m,
+            128,
+            127,
+            64,
+            63,
+            16,
+            15,
+            -3,
+        }
         for bias in sorted(biases):
             with contextlib.suppress(ValueError):
                 fmt = Format(e, m, bias, kind)

@@ -32,7 +32,7 @@ void run_step(const std::array<float, sizeof(Rule) / sizeof(float)>& numbers, in
   step(rule, parameter, {place[2], place[3]}, threads.parallel_for);
 }
 
-const Bindings kBindings([](py::module_& module) {
+const Bindings kOptimizersBindings([](py::module_& module) {
   module.def("adam_step", run_step<AdamRule>);
   module.def("sgd_step", run_step<SgdRule>);
 });

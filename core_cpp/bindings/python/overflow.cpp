@@ -5,8 +5,9 @@ namespace lowbit {
 namespace {
 
 // `strides` are in bytes, or else in elements.
-std::vector<int64_t> run(const Survey& survey, uintptr_t data, const py::tuple& shape,
-                         const py::tuple& strides, bool strides_in_bytes, const Threads& threads) {
+std::vector<int64_t> run_survey(const Survey& survey, uintptr_t data, const py::tuple& shape,
+                                const py::tuple& strides, bool strides_in_bytes,
+                                const Threads& threads) {
   const int64_t unit = strides_in_bytes ? 1 : survey.element_size();
   std::vector<Span> axes(shape.size());
   int64_t elements = 1;
@@ -21,8 +22,10 @@ std::vector<int64_t> run(const Survey& survey, uintptr_t data, const py::tuple& 
   return survey(reinterpret_cast<const void*>(data), std::move(axes), threads.parallel_for);
 }
 
-const Bindings kBindings([](py::module_& module) {
-  py::class_<Survey>(module, "Survey").def(py::init<std::vector<uint64_t>>()).def("run", run);
+const Bindings kOverflowBindings([](py::module_& module) {
+  py::class_<Survey>(module, "Survey")
+      .def(py::init<std::vector<uint64_t>>())
+      .def("run", run_survey);
 });
 
 }  // namespace

@@ -31,7 +31,7 @@ void run_dequantize(const Plan& plan, const py::tuple& sizes, const std::vector<
   dequantize(plan, grid, parts_at(plan, parts), memory_at(out), threads.parallel_for);
 }
 
-const Bindings kBindings([](py::module_& module) {
+const Bindings kQuantizationBindings([](py::module_& module) {
   py::class_<Plan>(module, "Quantization")
       .def(py::init([](const std::vector<int32_t>& words) {
         return Plan::from_words(words.data(), words.size());

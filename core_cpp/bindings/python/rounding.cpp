@@ -27,10 +27,11 @@ void run_contiguous(const Conversion& conversion, int64_t elements, uintptr_t in
 // The strides of `in` and `out` are in bytes, or else in elements. `streams` is the address of a
 // (key, offset) pair of uint64 for each of the `examples`. `index_strides`, if there are any, place
 // the last axes in a larger array of which this one is a shard.
-void run(const Conversion& conversion, const py::tuple& shape, uintptr_t in,
-         const py::tuple& in_strides, uintptr_t out, const py::tuple& out_strides,
-         bool strides_in_bytes, bool out_is_new, uintptr_t streams, const py::tuple& examples,
-         const py::tuple& index_strides, const Threads& threads) {
+void run_strided(const Conversion& conversion, const py::tuple& shape, uintptr_t in,
+                 const py::tuple& in_strides, uintptr_t out, const py::tuple& out_strides,
+                 bool strides_in_bytes, bool out_is_new, uintptr_t streams,
+                 const py::tuple& examples, const py::tuple& index_strides,
+                 const Threads& threads) {
   Arrays arrays{reinterpret_cast<const void*>(in), reinterpret_cast<void*>(out),
                 reinterpret_cast<const Stream*>(streams),
                 contiguous_axes(conversion, integers(shape), integers(examples)), out_is_new};
@@ -56,12 +57,12 @@ void repack(bool packing, int64_t bits, int64_t rows, int64_t count, uintptr_t i
                             reinterpret_cast<uint8_t*>(out), threads.parallel_for);
 }
 
-const Bindings kBindings([](py::module_& module) {
+const Bindings kRoundingBindings([](py::module_& module) {
   py::class_<Conversion>(module, "Conversion")
       .def(py::init([](const std::vector<int32_t>& words) {
         return Conversion::from_words(words.data(), words.size());
       }))
-      .def("run", run)
+      .def("run", run_strided)
       .def("run_contiguous", run_contiguous);
   module.def("repack", repack);
 });

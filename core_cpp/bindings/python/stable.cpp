@@ -54,7 +54,7 @@ class StableKernel {
   std::vector<int64_t> sizes_;
 };
 
-const Bindings kBindings([](py::module_& module) {
+const Bindings kStableBindings([](py::module_& module) {
   py::class_<StableKernel>(module, "StableKernel")
       .def(py::init<int32_t, bool, const py::tuple&>())
       .def("run", &StableKernel::run);

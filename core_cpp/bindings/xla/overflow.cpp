@@ -31,14 +31,14 @@ void survey_buffer(const Survey& survey, ffi::AnyBuffer x, ffi::AnyBuffer out,
   }
 }
 
-ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> out, Spare,
-                  ffi::Span<const int64_t> words) {
+ffi::Error handle_survey(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Result<ffi::AnyBuffer> out,
+                         Spare, ffi::Span<const int64_t> words) {
   return run_on(pool, [&](const ParallelFor& threads) {
     survey_buffer(Survey({words.begin(), words.end()}), x, *out, threads);
   });
 }
 
-XLA_FFI_DEFINE_HANDLER(kSurvey, handle,
+XLA_FFI_DEFINE_HANDLER(kSurvey, handle_survey,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
                            .Arg<ffi::AnyBuffer>()
@@ -46,7 +46,7 @@ XLA_FFI_DEFINE_HANDLER(kSurvey, handle,
                            .Ret<ffi::AnyBuffer>()
                            .Attr<ffi::Span<const int64_t>>("question"));
 
-const XlaHandler kHandler("lowbit_survey", kSurvey);
+const XlaHandler kSurveyHandler("lowbit_survey", kSurvey);
 
 }  // namespace
 }  // namespace lowbit

@@ -25,14 +25,14 @@ void convert_buffers(const Conversion& conversion, ffi::AnyBuffer x, ffi::Buffer
   convert(conversion, {x.untyped_data(), out.untyped_data(), streams.data(), axes, true}, threads);
 }
 
-ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Buffer<ffi::U32> streams,
-                  ffi::Result<ffi::AnyBuffer> out, Spare, ffi::Span<const int32_t> words) {
+ffi::Error handle_convert(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::Buffer<ffi::U32> streams,
+                          ffi::Result<ffi::AnyBuffer> out, Spare, ffi::Span<const int32_t> words) {
   return run_on(pool, [&](const ParallelFor& threads) {
     convert_buffers(Conversion::from_words(words.begin(), words.size()), x, streams, *out, threads);
   });
 }
 
-XLA_FFI_DEFINE_HANDLER(kConvert, handle,
+XLA_FFI_DEFINE_HANDLER(kConvert, handle_convert,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
                            .Arg<ffi::AnyBuffer>()
@@ -41,7 +41,7 @@ XLA_FFI_DEFINE_HANDLER(kConvert, handle,
                            .Ret<ffi::AnyBuffer>()
                            .Attr<ffi::Span<const int32_t>>("conversion"));
 
-const XlaHandler kHandler("lowbit_convert", kConvert);
+const XlaHandler kConvertHandler("lowbit_convert", kConvert);
 
 }  // namespace
 }  // namespace lowbit

@@ -43,16 +43,17 @@ void run(int32_t operation, Operand a, Operand b, Operand result, const Parallel
   }
 }
 
-ffi::Error handle(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer a_exponents,
-                  ffi::AnyBuffer b, ffi::AnyBuffer b_exponents, ffi::Result<ffi::AnyBuffer> out,
-                  ffi::Result<ffi::AnyBuffer> out_exponents, int32_t operation) {
+ffi::Error handle_stable(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer a_exponents,
+                         ffi::AnyBuffer b, ffi::AnyBuffer b_exponents,
+                         ffi::Result<ffi::AnyBuffer> out, ffi::Result<ffi::AnyBuffer> out_exponents,
+                         int32_t operation) {
   return run_on(pool, [&](const ParallelFor& threads) {
     const auto typed = a.element_type() == ffi::F64 ? run<double> : run<float>;
     typed(operation, {a, a_exponents}, {b, b_exponents}, {*out, *out_exponents}, threads);
   });
 }
 
-XLA_FFI_DEFINE_HANDLER(kStable, handle,
+XLA_FFI_DEFINE_HANDLER(kStable, handle_stable,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
                            .Arg<ffi::AnyBuffer>()
@@ -63,7 +64,7 @@ XLA_FFI_DEFINE_HANDLER(kStable, handle,
                            .Ret<ffi::AnyBuffer>()
                            .Attr<int32_t>("operation"));
 
-const XlaHandler kHandler("lowbit_stable", kStable);
+const XlaHandler kStableHandler("lowbit_stable", kStable);
 
 }  // namespace
 }  // namespace lowbit

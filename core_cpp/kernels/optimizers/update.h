@@ -134,7 +134,7 @@ class Update {
 
   Rule rule_;
   RandomBytes random_;
-  WideEncoder<Float32, Threshold::kRandom> float16_;
+  WideEncoder<Float32, Threshold::kRandom, Known::kPlain> float16_;
 };
 
 template <size_t kMoments, class Rule>

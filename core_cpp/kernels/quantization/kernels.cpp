@@ -2,7 +2,6 @@
 #include "kernels/quantization/kernels.h"
 
 #include "kernels/quantization/measure.h"
-#include "kernels/quantization/packing.h"
 #include "kernels/quantization/scaling.h"
 
 namespace lowbit::LOWBIT_ISA {
@@ -32,8 +31,8 @@ void multiply_any(Dtype source, Dtype result, Run run, BlockScales blocks, float
   });
 }
 
-constexpr QuantizationKernels kQuantization = {measure,    fit_exponents, fit_scales, make_divisors,
-                                               divide_any, multiply_any,  pack,       unpack};
+constexpr QuantizationKernels kQuantization = {measure,       fit_exponents, fit_scales,
+                                               make_divisors, divide_any,    multiply_any};
 
 }  // namespace
 }  // namespace lowbit::LOWBIT_ISA

@@ -2,6 +2,7 @@
 // one contiguous run, on the calling thread, and needs IEEE 754's default float mode.
 #pragma once
 
+#include "kernels/packing.h"
 #include "kernels/rounding.h"
 
 namespace lowbit {
@@ -10,8 +11,6 @@ namespace lowbit {
 constexpr size_t kScaledTile = 8192;
 // The elements that pass through one kernel after another, in buffers that stay in L1.
 constexpr int64_t kScaledPiece = 4096;
-// How many bytes past its last item a kernel may read or write in a buffer that is called padded.
-constexpr size_t kPadding = 128;
 
 // The scales of a run that starts `skip` elements into a block of `length`.
 struct BlockScales {
@@ -47,10 +46,6 @@ struct QuantizationKernels {
   // bfloat16 or float32 times their scales and then the global one, to nearest in `result`.
   // `exact` promises that there is no global scale, and that `source` could hold each product.
   void (*multiply)(Dtype source, Dtype result, Run, BlockScales, float global_scale, bool exact);
-  // Codes of under 8 bits, one in each byte of a padded buffer that these use up, to and from a bit
-  // stream. The count is that of the codes.
-  void (*pack)(size_t bits, uint8_t* codes, size_t count, uint8_t* stream);
-  void (*unpack)(size_t bits, const uint8_t* stream, size_t count, uint8_t* codes);
 
   static const QuantizationKernels avx512, avx2, neon, baseline;
 };

@@ -1,9 +1,10 @@
 // Codes of under 8 bits to a little-endian bit stream and back. Eight codes fill whole bytes.
-#pragma once
+#include "kernels/packing.h"
 
-#include "kernels/float32.h"
+#include "simd/simd.h"
 
 namespace lowbit::LOWBIT_ISA {
+namespace {
 
 // `bits` ones at the bottom of each group of `period` bits.
 constexpr uint64_t low_bits_of_each(size_t period, size_t bits) {
@@ -51,7 +52,7 @@ LOWBIT_INLINE void unpack_any(size_t bits, const uint8_t* stream, size_t count, 
   }
   if (bits == 6 && kVectorBytes > 16) {  // SSE2 can't shuffle bytes.
     for (; count * 3 / 4 >= kVectorBytes; count -= kVectorBytes, codes += kVectorBytes) {
-      const U32 four = in_threes(load<U8>(stream), std::make_index_sequence<kFloats>{},
+      const U32 four = in_threes(load<U8>(stream), std::make_index_sequence<kLanes<U32>>{},
                                  std::make_index_sequence<kVectorBytes>{});
       const U32 twos = (four & 0xFFF) | ((four << 4) & 0x0FFF0000);
       store(codes, (U8)((twos & 0x003F003F) | ((twos << 2) & 0x3F003F00)));
@@ -74,12 +75,17 @@ LOWBIT_INLINE void unpack_any(size_t bits, const uint8_t* stream, size_t count, 
 }
 
 // With a constant width, the loops unroll and the shifts take no register.
-inline void pack(size_t bits, uint8_t* codes, size_t count, uint8_t* stream) {
+void pack(size_t bits, uint8_t* codes, size_t count, uint8_t* stream) {
   bits == 6 ? pack_any(6, codes, count, stream) : pack_any(bits, codes, count, stream);
 }
 
-inline void unpack(size_t bits, const uint8_t* stream, size_t count, uint8_t* codes) {
+void unpack(size_t bits, const uint8_t* stream, size_t count, uint8_t* codes) {
   bits == 6 ? unpack_any(6, stream, count, codes) : unpack_any(bits, stream, count, codes);
 }
 
+constexpr PackingKernels kPacking = {pack, unpack};
+
+}  // namespace
 }  // namespace lowbit::LOWBIT_ISA
+
+const lowbit::PackingKernels lowbit::PackingKernels::LOWBIT_ISA = lowbit::LOWBIT_ISA::kPacking;
