@@ -13,20 +13,22 @@ from lowbit._conversion import Conversion
 from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE, Format
 
-_POINT = 23  # Significands have this many bits after the point.
-_TAIL = 29  # float64 has this many more.
 _FLOAT64_HIGH_WORD = Format(11, 20)
+_TAIL = 29  # float64's significand is kept as 24 bits, and a tail of this many.
+_FRACTION = 30  # Thresholds are fractions of one step, in this many bits.
 
 
 class _Number(NamedTuple):
-    """±significand * 2**(exponent - _POINT), with `tail` below it, unless inf or NaN."""
+    """±significand * 2**(field - source.bias - point), with `tail` below, unless inf or NaN."""
 
     negative: Any
-    exponent: Any
+    field: Any
     significand: Any
     tail: Any
     inf: Any
     nan: Any
+    point: int
+    source: Format
 
 
 def apply(backend: Backend, conversion: Conversion, x: Any, random: Any) -> Any:
@@ -56,7 +58,7 @@ def _layout(dtype: str) -> Format:
 
 
 def _width(dtype: str) -> int:
-    return max(_BY_DTYPE[dtype].bits, 8) if dtype in _BY_DTYPE else int(dtype[len("uint") :])
+    return max(_BY_DTYPE[dtype].bits, 8) if dtype in _BY_DTYPE else int(dtype.partition("int")[2])
 
 
 def integer_like(dtype: str) -> str:
@@ -87,63 +89,82 @@ def _split(backend: Backend, words: Any, low_words: Any, fmt: Format, target: Fo
     xp, m = backend.xp, fmt.mantissa_bits
     magnitude = words & ~_sign_mask(fmt)
     negative = magnitude != words
-    binade = xp.clip((magnitude >> m) - fmt._sign_bits, min=0)
-    significand = (magnitude - ((binade + (fmt._sign_bits - 1)) << m)) << (_POINT - m)
-    exponent = binade + fmt._min_exponent
-    tail = None
+    field = xp.clip(magnitude >> m, min=fmt._sign_bits)
+    significand = magnitude - ((field - 1) << m)
+    point, tail = max(m, target.mantissa_bits), None
     if low_words is not None:
-        significand = significand | ((low_words >> _TAIL) & 7)
-        tail = low_words & (2**_TAIL - 1)
+        significand = (significand << 3) | ((low_words >> _TAIL) & 7)
+        point, tail = m + 3, low_words & (2**_TAIL - 1)
         magnitude = magnitude | xp.astype(low_words != 0, xp.int32)
-    if target._min_exponent < fmt._min_exponent:
+    elif target._min_exponent < fmt._min_exponent:
         # Subnormals may be normal in the target. The exact float of an integer finds its top bit.
         top_bit = (backend.bitcast(xp.astype(significand, xp.float32), xp.int32) >> 23) - 127
-        zeros = xp.clip(_POINT - top_bit, max=_POINT)
-        significand = significand << zeros
-        exponent = xp.where(significand == 0, target._min_exponent, exponent - zeros)
+        field = xp.where(significand == 0, target._min_exponent + fmt.bias, field + top_bit - m)
+        significand = significand << xp.clip(point - top_bit, max=point)
+    elif point > m:
+        significand = significand << (point - m)
 
     inf = magnitude == (fmt._max_code + 1 if fmt.has_inf else -1)
     nan = magnitude > fmt._max_code + fmt.has_inf
     if fmt.specials == "fnuz":
         nan = nan | (words == _sign_mask(fmt))
-    return _Number(negative, exponent, significand, tail, inf, nan)
+    return _Number(negative, field, significand, tail, inf, nan, point, fmt)
 
 
 def _join(xp: Any, number: _Number, conversion: Conversion, random: Any) -> Any:
-    fmt, rounding = conversion.fmt, conversion.rounding
-    m, height = fmt.mantissa_bits, number.exponent - fmt._min_exponent
-    discard = (_POINT - m) - xp.clip(height, max=0)
-    cut = xp.clip(discard, max=_POINT + 2)
-    kept = number.significand >> cut
-    rest = number.significand - (kept << cut)
-    binade = xp.clip(height, min=0, max=fmt._max_exponent + 1 - fmt._min_exponent)
-    code = ((binade + (fmt._sign_bits - 1)) << m) + kept
+    """Steps that the two formats make needless are left out: on a GPU, arithmetic is the cost."""
+    fmt, source, rounding = conversion.fmt, number.source, conversion.rounding
+    m, lowest = fmt.mantissa_bits, source._min_exponent
+    if fmt._min_exponent < lowest:
+        lowest -= source.mantissa_bits
+    field, discard = number.field, number.point - m
+    if lowest < fmt._min_exponent:  # Each binade below the normal ones discards one more bit.
+        field = xp.clip(field, min=fmt._min_exponent + source.bias)
+        discard = field - number.field + discard
+    code = (field + (fmt.bias - source.bias - 1)) << m
 
     overflow = conversion.saturated_code if conversion.saturates else fmt._max_code + 1
-    limit: Any = overflow
-    if rounding == "stochastic":
-        away = _fraction17(xp, rest, number.tail, discard) + 2 * random >= 2**17 - 1
+    directed = rounding in ("toward_zero", "up", "down")
+    outward = number.negative if rounding == "down" else ~number.negative
+    if isinstance(discard, int) and discard == 0:
+        code = code + number.significand
     else:
-        twice = 2 * rest if number.tail is None else 2 * rest + xp.clip(number.tail, max=1)
-        if rounding == "nearest":
-            away = (twice + (code & 1) - 1) >> cut > 0
-        elif rounding == "nearest_away":
-            away = twice >> cut > 0
-        else:
-            outward = number.negative if rounding == "down" else ~number.negative
-            outward = outward & (rounding != "toward_zero")
-            away = outward & (twice > 0)
-            limit = xp.where(outward, xp.full_like(code, overflow), conversion.saturated_code)
-    code = code + xp.astype(away, xp.int32)
-    code = xp.where(number.inf, overflow, xp.where(code > limit, limit, code))
+        code = code + _rounded(xp, number, discard, code, rounding, outward, random)
+    if directed and conversion.saturated_code != overflow:
+        passes = number.inf if rounding == "toward_zero" else number.inf | outward
+        code = xp.where(passes, code, xp.clip(code, max=conversion.saturated_code))
+    code = xp.clip(code, max=overflow)
+    if source.has_inf and source._max_exponent < fmt._max_exponent:
+        code = xp.where(number.inf, overflow, code)
     return _with_sign_and_nan(xp, code, number, fmt)
 
 
-def _fraction17(xp: Any, rest: Any, tail: Any, discard: Any) -> Any:
-    """The first 17 of the discarded bits."""
-    left, right = xp.clip(17 - discard, min=0), xp.clip(discard - 17, min=0, max=31)
-    fraction = (rest << left) >> right
-    return fraction if tail is None else fraction | (tail >> (_TAIL - left))
+def _rounded(
+    xp: Any, number: _Number, discard: Any, base: Any, rounding: str, outward: Any, random: Any
+) -> Any:
+    """The significand less its last `discard` bits. Every mode adds a threshold and truncates."""
+    significand, tail = number.significand, number.tail
+    cut = discard if isinstance(discard, int) else xp.clip(discard, max=_FRACTION)
+    if rounding == "stochastic":
+        threshold = (random << (_FRACTION - 16)) | 2 ** (_FRACTION - 17)
+        if number.point > _FRACTION - 18 and not isinstance(discard, int):
+            significand = significand >> xp.clip(discard - cut, max=31)
+        if tail is not None:
+            below = (threshold << cut) & (2**_FRACTION - 1)
+            significand = significand + ((below + (tail << (_FRACTION - _TAIL))) >> _FRACTION)
+        return (significand + (threshold >> (_FRACTION - cut))) >> cut
+
+    if tail is not None:
+        significand = significand | xp.clip(tail, max=1)
+    if rounding == "toward_zero":
+        return significand >> cut
+    if rounding == "nearest":
+        threshold = ((base + (significand >> cut)) & 1) + (2 ** (_FRACTION - 1) - 1)
+    elif rounding == "nearest_away":
+        threshold = xp.full_like(significand, 2 ** (_FRACTION - 1))
+    else:
+        threshold = xp.astype(outward, xp.int32) * (2**_FRACTION - 1)
+    return (significand + (threshold >> (_FRACTION - cut))) >> cut
 
 
 def _with_sign_and_nan(xp: Any, code: Any, number: _Number, fmt: Format) -> Any:
@@ -151,7 +172,7 @@ def _with_sign_and_nan(xp: Any, code: Any, number: _Number, fmt: Format) -> Any:
         zero = (
             number.significand if number.tail is None else number.significand | number.tail
         ) == 0
-        tiny = (number.exponent < fmt._min_exponent) & ~number.inf
+        tiny = (number.field < fmt._min_exponent + number.source.bias) & ~number.inf
         code = xp.where(tiny, 0, xp.clip(code, min=0))
         return xp.where(number.nan | number.negative | zero, fmt._nan_code, code)
     code = xp.where(number.nan, fmt._nan_code, code)

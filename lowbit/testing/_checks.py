@@ -11,6 +11,7 @@ import numpy as np
 import lowbit
 from lowbit._conversion import FLOAT_DTYPES, ROUNDINGS
 from lowbit.backend import Backend
+from lowbit.rounding._recode import integer_like
 
 _FORMATS = ("e4m3", "e5m2", "e4m3fnuz", "e3m2", "e2m1", "e8m0", "bf16", "fp16")
 _KEY, _OFFSET = 0xF123456789ABCDEF, 2**36 - 1003
@@ -24,12 +25,12 @@ class Subject:
         self.floats = [name for name in FLOAT_DTYPES if backend.dtype(name) is not None]
 
     def array(self, x: Any) -> Any:
-        bits = self.backend.xp.asarray(np.array(x).view(_integer(x.dtype.name)))
+        bits = self.backend.xp.asarray(np.array(x).view(integer_like(x.dtype.name)))
         return self.backend.bitcast(bits, self.backend.dtype(x.dtype.name))
 
     def numpy(self, x: Any) -> Any:
         name = self.backend.dtype_name(x)
-        bits = self.backend.bitcast(x, self.backend.dtype(_integer(name)))
+        bits = self.backend.bitcast(x, self.backend.dtype(integer_like(name)))
         try:
             return np.from_dlpack(bits, device="cpu").view(_dtype(name))
         except (AttributeError, BufferError, TypeError):  # DLPack is optional, and has versions.
@@ -45,11 +46,6 @@ def _dtype(name: str) -> Any:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
-def _integer(name: str) -> str:
-    size = _dtype(name).itemsize
-    return "uint8" if size == 1 else f"int{8 * size}"
-
-
 def _require(condition: bool, complaint: str) -> None:
     if not condition:  # Not an assert statement, which `python -O` would drop.
         raise AssertionError(complaint)
@@ -60,7 +56,7 @@ def _require_same(what: str, got: Any, right: Any) -> None:
         (got.dtype, got.shape) == (right.dtype, right.shape),
         f"{what} gave {got.dtype} {got.shape}, not {right.dtype} {right.shape}",
     )
-    wrong = got.view(_integer(got.dtype.name)) != right.view(_integer(got.dtype.name))
+    wrong = got.view(integer_like(got.dtype.name)) != right.view(integer_like(got.dtype.name))
     _require(
         not wrong.any(),
         f"{what} is wrong in {wrong.sum()} places: {got[wrong][:3]}, not {right[wrong][:3]}",

@@ -18,7 +18,7 @@ class TorchBackend(Tensors):
             _check_dense("out", out)
             _gradients.check_out(out, conversion.has_gradient() and x.requires_grad)
         result = _eager.convert(conversion, x, key, offset, out)
-        if result is not None:
+        if result is not NotImplemented:
             return result
         if _distributed.is_dtensor(x) or _distributed.is_dtensor(out):
             return _distributed.convert(conversion, x, key, offset, out)

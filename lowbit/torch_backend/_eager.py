@@ -11,6 +11,7 @@ from lowbit import _core, _native
 from lowbit._arguments import as_uint64
 from lowbit._conversion import Conversion, Regrouping
 from lowbit.torch_backend import _gradients, _kernels, _keys
+from lowbit.torch_backend._tensors import is_traced
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
@@ -18,11 +19,9 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 def is_unobserved() -> bool:
     """Whether nothing traces, transforms or records the operators that are called now."""
     return not (
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
+        is_traced()
         or torch._C._is_torch_function_mode_enabled()
         or _gradients.is_transformed()
-        or torch._C._get_tracing_state()
         or torch._C._autograd._profiler_enabled()
     )
 
@@ -39,16 +38,16 @@ def is_plain(x: torch.Tensor) -> bool:
 
 
 def convert(conversion: Conversion, x: Any, key: Any, offset: Any, out: Any) -> Any:
-    """The result, or None, with nothing done, where the call needs the operators."""
+    """The result, or NotImplemented, with nothing done, where the call needs the operators."""
     if not (is_unobserved() and _native.enabled and is_plain(x)):
-        return None
+        return NotImplemented
     if x.requires_grad and conversion.has_gradient() and torch.is_grad_enabled():
-        return None
+        return NotImplemented
     if out is not None and not (is_plain(out) and not out.is_inference()):
-        return None
+        return NotImplemented
     stochastic = conversion.reads_stream()
     if stochastic and not (type(offset) is int and (key is None or type(key) is int)):
-        return None
+        return NotImplemented
     _kernels.check_storage("the input", x)
     compiled, dtype = _prepared(conversion)
     if out is None:

@@ -134,8 +134,7 @@ def _write(
     check_storage("the input", x)
     if not (_native.enabled and x.is_cpu):
         x, out = x.detach().clone() if _clobbers(out, x) else x.detach(), out.detach()
-        fused = (_native.enabled or x.is_cpu) and x.device.type in _triton.devices
-        if not (fused and _triton.write(conversion, x, stream, index_strides, out)):
+        if not (_triton.serves(x) and _triton.write(conversion, x, stream, index_strides, out)):
             _write_portably(conversion, x, stream, index_strides, out)
         return
     streams, examples = 0, torch.Size()

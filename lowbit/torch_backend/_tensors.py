@@ -26,11 +26,14 @@ class Tensors(Backend):
         return getattr(torch, name, None)
 
     def is_concrete(self, x: Any) -> bool:
-        return (
-            not torch.compiler.is_compiling()
-            and type(x) is torch.Tensor
-            and x.is_cpu
-            and not torch.jit.is_tracing()
-            and not torch._C._are_functorch_transforms_active()
-            and torch._C._len_torch_dispatch_stack() == 0
-        )
+        return not is_traced() and type(x) is torch.Tensor and x.is_cpu
+
+
+def is_traced() -> bool:
+    """Whether a tensor may now be only a stand-in for its values."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+    )

@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from lowbit import _native
 from lowbit._conversion import Conversion
 from lowbit.rounding._recode import integer_like
 from lowbit.rounding._stream import BLOCK, row_major
@@ -23,6 +24,10 @@ _SHORTEST_ROW = 64  # With shorter ones, nearly all of each program would idle.
 
 # The kinds of device that take the kernel: none once it has failed.
 devices = {"cuda"} if importlib.util.find_spec("triton") else set()
+
+
+def serves(x: torch.Tensor) -> bool:
+    return _native.enabled and x.device.type in devices
 
 
 @functools.lru_cache(maxsize=1024)

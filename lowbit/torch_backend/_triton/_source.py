@@ -58,12 +58,12 @@ for _name, _symbol in {
     "and": "&",
     "or": "|",
     "xor": "^",
+    "lshift": "<<",
+    "rshift": ">>",
 }.items():
     setattr(_Value, f"__{_name}__", _operator(_symbol))
     setattr(_Value, f"__r{_name}__", _operator(_symbol, reflected=True))
-for _name, _symbol in {
-    "lshift": "<<", "rshift": ">>", "eq": "==", "ne": "!=", "lt": "<", "gt": ">", "ge": ">=",
-}.items():  # fmt: skip
+for _name, _symbol in {"eq": "==", "ne": "!=", "lt": "<", "gt": ">", "ge": ">="}.items():
     setattr(_Value, f"__{_name}__", _operator(_symbol))
 
 
@@ -89,7 +89,7 @@ class _Writer(Backend):
         return isinstance(x, _Value)
 
     def dtype(self, name: str) -> str:
-        return f"tl.{name if name.startswith('int') else _recode.integer_like(name)}"
+        return f"tl.{_recode.integer_like(name)}"
 
     def bitcast(self, x: Any, dtype: Any) -> _Value:
         return self.value(f"{x}.to({dtype}, bitcast=True)")
@@ -115,12 +115,16 @@ def source(variant: Variant) -> str:
     lines = writer.lines
     lines += [
         "program = tl.program_id(0).to(tl.int64)",
-        f"row, start = program // tiles, program % tiles * {TILE}",
         f"blocks = tl.arange(0, {TILE // _stream.BLOCK})[:, None] * {_stream.BLOCK}",
         f"lane = tl.arange(0, {_stream.BLOCK})[None, :]",
     ]
     if variant.stream_per_row:
-        lines.append("key, offset = tl.load(streams + 2 * row), tl.load(streams + 2 * row + 1)")
+        lines += [
+            f"row, start = program // tiles, program % tiles * {TILE}",
+            "key, offset = tl.load(streams + 2 * row), tl.load(streams + 2 * row + 1)",
+        ]
+    else:
+        lines.append(f"row, start = 0, program * {TILE}")
     if not variant.aligned:
         lines.append(f"start -= offset & {_stream.BLOCK - 1}")
     lines += [
