@@ -13,11 +13,11 @@ from pathlib import Path
 from tools._environments import ROOT, Environment
 
 # One build of the extension for each Python, and the frameworks that it is tested with in turn.
+# Python 3.11 is that of `make test`.
 MATRIX = {
     "3.9": [["torch==2.8.0"]],
-    "3.10": [["jax==0.6.2", "optax"]],
-    "3.11": [["torch==2.13.0", "jax==0.6.2", "optax"], ["--upgrade", "jax", "optax", "flax"]],
-    "3.12": [["--upgrade", "jax", "optax", "flax"]],
+    "3.10": [["torch==2.8.0", "jax==0.6.2", "optax", "flax"]],
+    "3.12": [["jax==0.6.2", "optax"], ["--upgrade", "jax", "optax", "flax"]],
     "3.13": [["--upgrade", "torch", "jax", "optax", "flax"]],
 }
 FOR_TESTS = ["array-api-strict", "flit_core", "hypothesis", "mpmath", "pytest", "pytest-xdist"]
@@ -40,19 +40,18 @@ def check(version, pytest_arguments):
         shutil.copytree(ROOT / name, copy / name)
     for name in ("conftest.py", "pyproject.toml", "README.md"):
         shutil.copy(ROOT / name, copy)
-    options = ["--allow-missing", "-q", "-rfE", "--ignore=tests/core/test_processors.py"]
     for frameworks in MATRIX[version]:
         environment.pip("install", *frameworks)
         packages = environment.packages()
+        left_out = ["core/test_processors.py", "triton"]
         if not {"torch", "jax"} <= set(packages):
-            options.append("--ignore=tests/stable")  # They compare the two frameworks throughout.
+            left_out.append("stable")  # They compare the two frameworks throughout.
+        options = ["--allow-missing", "-q", "-rfE", *(f"--ignore=tests/{n}" for n in left_out)]
         found = [
             f"{name} {packages[name]}" for name in ("numpy", "torch", "jax") if name in packages
         ]
         try:
-            environment.run(
-                "pytest", *options, "--ignore=tests/triton", *pytest_arguments, cwd=copy
-            )
+            environment.run("pytest", *options, *pytest_arguments, cwd=copy)
         except subprocess.CalledProcessError:
             yield f"FAILED  Python {version}, {', '.join(found)}", False
         else:
