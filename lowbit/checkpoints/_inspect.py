@@ -16,7 +16,7 @@ from lowbit.checkpoints._progress import Meter
 from lowbit.checkpoints._weights import Weight
 from lowbit.formats import Format, _as_format
 from lowbit.overflow import tensor_stats
-from lowbit.quantization._scheme import _BY_NAME as _SCHEMES
+from lowbit.quantization._scheme import NAMED_SCHEMES
 
 
 def inspect(
@@ -57,11 +57,11 @@ def inspect(
 def _format(fits: Any) -> Format | None:
     if fits is None:
         return None
-    if isinstance(fits, str) and fits.lower() in _SCHEMES:
+    if isinstance(fits, str) and fits.lower() in NAMED_SCHEMES:
         raise ValueError(
             f"fits takes a format, and {fits} is a scheme, whose scales fit any finite weights: "
-            f"leave it out to look for NaN and inf, or give {_SCHEMES[fits.lower()].element} to "
-            "judge a cast with no scale"
+            "leave it out to look for NaN and inf, or give "
+            f"{NAMED_SCHEMES[fits.lower()].element} to judge a cast with no scale"
         )
     fmt = _as_format(fits, "fits")
     if not fmt._sign_bits:

@@ -32,7 +32,8 @@ class QTensor(Generic[Array]):
         codes: uint8, as `pack` gives them for a format of under 8 bits; uint16 above 8 bits. The
             framework's own dtype for a format of 8 or 16 bits is taken too.
         scales: The stored scales: float32, or else codes of the scale format, or the framework's
-            own dtype for it. Each axis counts blocks; a scalar if one block is the whole array.
+            own dtype for it. Each axis counts blocks. If one block is the whole array it is a
+            scalar, or has the first axes of the values, as under vmap.
         scheme: A `Scheme` or its name.
         shape: That of the values. By default, packed rows are taken to be full.
         global_scale: A float32 scalar array, if the scheme has one. It multiplies.
@@ -46,6 +47,8 @@ class QTensor(Generic[Array]):
     >>> q.scales.tolist(), q.dequantize().tolist()
     ([[2.0]], [[1.0, 2.0, -12.0]])
     """
+
+    __module__ = "lowbit"  # Pickles name it.
 
     # The shape follows from that of the codes, so that vmap and scan can add and drop first axes.
     _parts: tuple[Any, ...]
@@ -120,7 +123,8 @@ class QTensor(Generic[Array]):
     @property
     def dtype(self) -> Any:
         """The dtype that `dequantize` gives by default."""
-        return find_backend("codes", self.codes).dtype(self._dtype)
+        backend = find_backend("codes", self.codes)
+        return backend.xp.result_type(backend.dtype(self._dtype))  # As an array's, not a class.
 
     @property
     def nbytes(self) -> int:
@@ -198,7 +202,8 @@ class QTensor(Generic[Array]):
         if backend.dtype_name(header) != "uint8" or header.ndim != 1:
             raise TypeError(f"header must be a uint8 vector, got {header.dtype} {header.shape}")
         text = bytes(header.tolist() if hasattr(header, "tolist") else map(int, header))
-        q = restore(text.decode(errors="replace"), *[state[name] for name in names])
+        q: QTensor[Array] = object.__new__(QTensor)
+        q.__setstate__((text.decode(errors="replace"), *[state[name] for name in names]))
         scheme = _plan.for_rank(q.scheme, q.ndim)
         _plan.check_parts(find_backend("codes", q.codes), scheme, q._parts, q.shape)
         return q
@@ -212,13 +217,23 @@ class QTensor(Generic[Array]):
     def __array__(self, *_: Any, **__: Any) -> Any:
         raise TypeError("a QTensor is not an array: call its dequantize() for the values")
 
-    def __reduce__(self) -> Any:
+    def __getstate__(self) -> tuple[Any, ...]:
         # torch can't unpickle uint16.
-        return restore, (self._header(), *(_viewed(p, "uint16", "int16") for p in self._parts))
+        return self._header(), *(_viewed(part, "uint16", "int16") for part in self._parts)
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        header, *parts = state
+        if hasattr(parts[0], "dtype"):
+            find_backend("codes", parts[0])._quantization()  # Registers the class.
+        self._scheme, self._dtype, self._padding = parse_header(header)
+        self._parts = tuple(_viewed(part, "int16", "uint16") for part in parts)
 
     def _header(self) -> str:
         """All but the arrays. Saved files hold this text."""
         return f"{_VERSION} {self._scheme._spec} {self._dtype} {self._padding}"
+
+
+__test__ = {"QTensor": QTensor}  # doctest passes over a class that names another module.
 
 
 def assemble(parts: Sequence[Any], scheme: Scheme, dtype: str, padding: int) -> QTensor[Any]:
@@ -228,23 +243,17 @@ def assemble(parts: Sequence[Any], scheme: Scheme, dtype: str, padding: int) -> 
     return q
 
 
-def from_header(header: str, parts: Sequence[Any]) -> QTensor[Any]:
+def parse_header(header: str) -> tuple[Scheme, str, int]:
+    """The scheme, the dtype and the padding."""
     words = header.split(" ")
     if len(words) == 4 and words[0] == _VERSION and words[2] in FLOAT_DTYPES:
         scheme = from_spec(words[1])
         if words[3] in [str(count) for count in range(7 // scheme.element.bits + 1)]:
-            return assemble(parts, scheme, words[2], int(words[3]))
+            return scheme, words[2], int(words[3])
     raise ValueError(
         f"the header {header!r} is not that of a {_VERSION}: the file is damaged, or needs a newer "
         "lowbit"
     )
-
-
-def restore(header: str, *parts: Any) -> QTensor[Any]:
-    """Pickles name this function and its module, so neither can move."""
-    if hasattr(parts[0], "dtype"):
-        find_backend("codes", parts[0])._quantization()
-    return from_header(header, [_viewed(part, "int16", "uint16") for part in parts])
 
 
 def _viewed(part: Any, source: str, result: str) -> Any:

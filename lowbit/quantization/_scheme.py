@@ -33,6 +33,8 @@ class Scheme:
     Scheme('e5m2', block=(None, 1), scale='fp32')
     """
 
+    __module__ = "lowbit"  # Pickles name it.
+
     element: Format
     block: tuple[int | None, int | None] | None
     scale: Format
@@ -51,6 +53,8 @@ class Scheme:
         element, block, scale = _element(element), _block(block), _scale(scale)
         if not isinstance(global_scale, bool):
             raise TypeError(f"global_scale must be True or False, got {global_scale!r}")
+        if not isinstance(name, str):
+            raise TypeError(f"name must be a string, got {kind_of(name)}")
         if global_scale and (block is None or scale.max > 2.0**32):
             raise ValueError(
                 f"global_scale needs blocks with scales of a narrow range, such as e4m3, got "
@@ -126,7 +130,7 @@ def _block(block: Any) -> tuple[int | None, int | None] | None:
     return rows, columns
 
 
-_BY_NAME = {
+NAMED_SCHEMES = {
     scheme.name: scheme
     for scheme in (
         Scheme(E4M3, None, name="fp8"),
@@ -138,7 +142,7 @@ _BY_NAME = {
         Scheme(E2M1, 16, E4M3, global_scale=True, name="nvfp4"),
     )
 }
-_BY_SPEC = {scheme._spec: scheme for scheme in _BY_NAME.values()}
+_BY_SPEC = {scheme._spec: scheme for scheme in NAMED_SCHEMES.values()}
 
 
 def as_scheme(scheme: Scheme | str) -> Scheme:
@@ -151,9 +155,10 @@ def as_scheme(scheme: Scheme | str) -> Scheme:
         return scheme
     if not isinstance(scheme, str):
         raise TypeError(f"scheme must be a Scheme or a name such as 'mxfp4', got {kind_of(scheme)}")
-    if scheme.lower() not in _BY_NAME:
-        raise ValueError(f"scheme is the unknown {scheme!r}: use a Scheme or {', '.join(_BY_NAME)}")
-    return _BY_NAME[scheme.lower()]
+    if scheme.lower() not in NAMED_SCHEMES:
+        names = ", ".join(NAMED_SCHEMES)
+        raise ValueError(f"scheme is the unknown {scheme!r}: use a Scheme or {names}")
+    return NAMED_SCHEMES[scheme.lower()]
 
 
 def from_spec(spec: str) -> Scheme:

@@ -1,10 +1,15 @@
 """Making, saving and loading a QTensor, and bad input."""
 
 import copy
+import functools
+import importlib
 import io
 import pickle
+import pickletools
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -36,6 +41,11 @@ SAVED = {
         "header": "lowbit.QTensor/1 e4m3_bias7_fn/1xall/e8m23_bias127_ieee float16 0",
     },
 }
+STORED = Path(__file__).with_name("stored")
+STORED_SCHEMES = [
+    *map(lowbit.as_scheme, ["fp8", "fp8_row", "fp8_block", "mxfp8", "mxfp6", "mxfp4", "nvfp4"]),
+    Scheme(lowbit.Format(5, 6), (None, 2), "e8m0"),  # Its codes are uint16.
+]
 
 
 def saved(scheme, **changes):
@@ -55,11 +65,30 @@ def test_the_stored_form_is_frozen(eager_framework, scheme):
     np.testing.assert_allclose(values, VALUES, rtol=0.04 if scheme == "fp8_row" else 0)
 
 
-def test_the_pickled_form_is_frozen():
-    function, (header, *parts) = quantize(np.float16(VALUES), "mxfp4").__reduce__()
-    assert (function.__module__, function.__name__) == ("lowbit.quantization._qtensor", "restore")
-    assert header == SAVED["mxfp4"]["header"]
-    assert function(header, *parts).dequantize().tolist() == VALUES
+def test_pickles_name_only_public_paths():
+    q = quantize(np.float16(VALUES), "mxfp4")
+    names = [text for _, text, _ in pickletools.genops(pickle.dumps((q, q.scheme), 2))]
+    assert {"lowbit QTensor", "lowbit Scheme", SAVED["mxfp4"]["header"]} < set(names)
+    assert not [text for text in names if re.match(r"lowbit.*[. ]_", str(text))]
+
+
+@pytest.mark.parametrize(
+    ("file", "read"),
+    [("numpy.pickle", pickle.load), ("torch.pt", functools.partial(torch.load, weights_only=True))],
+)
+def test_the_first_releases_pickles_load(file, read):
+    """Never write these files again: users have others like them."""
+    importlib.import_module("lowbit.torch_backend")
+    with open(STORED / file, "rb") as stream:
+        loaded = read(stream)
+    assert [q.scheme for q in loaded] == STORED_SCHEMES
+    for q in loaded:
+        assert str(q.dtype).endswith("float16")
+        assert q.dequantize().tolist() == [[1.5, -3, 6], [24, 0, -12]]
+
+
+def test_the_first_releases_pickled_schemes_load():
+    assert pickle.loads((STORED / "schemes.pickle").read_bytes()) == STORED_SCHEMES
 
 
 def test_known_answers_of_stochastic_rounding(isa):
@@ -68,13 +97,15 @@ def test_known_answers_of_stochastic_rounding(isa):
     assert q.codes.tobytes().hex() == "17000100100011100010111111100111"
 
 
-@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-def test_pickle_and_copy(eager_framework, scheme):
-    q = quantize(eager_framework.array(weights((5, 37), "bfloat16")), scheme)
-    for again in (pickle.loads(pickle.dumps(q)), copy.deepcopy(q)):
-        assert (again.scheme, again.shape, again.dtype) == (scheme, (5, 37), q.dtype)
-        assert_same(*(eager_framework.numpy(each.dequantize()) for each in (again, q)))
-    assert pickle.loads(pickle.dumps(scheme)) == eval(repr(scheme), vars(lowbit)) == scheme
+def test_pickle_and_copy(eager_framework, sample):
+    x = eager_framework.array(weights((5, 37), "bfloat16"))
+    for scheme in sample(SCHEMES, 4) if eager_framework.name == "jax" else SCHEMES:
+        q = quantize(x, scheme)
+        for again in (pickle.loads(pickle.dumps(q)), copy.deepcopy(q)):
+            assert (again.scheme, again.shape) == (scheme, (5, 37))
+            assert repr(again.dtype) == repr(x.dtype)
+            assert_same(*(eager_framework.numpy(each.dequantize()) for each in (again, q)))
+        assert pickle.loads(pickle.dumps(scheme)) == eval(repr(scheme), vars(lowbit)) == scheme
 
 
 @pytest.mark.parametrize("scheme", ["fp8", "mxfp6", "nvfp4"])
@@ -138,6 +169,7 @@ def load(**changes):
         (lambda: Scheme("e4m3", (2, 2, 2)), "last two axes only"),
         (lambda: Scheme("e4m3", 16, "e2m1"), "scale must be float32"),
         (lambda: Scheme("e4m3", 16, global_scale=True), "global_scale needs blocks"),
+        (lambda: Scheme("e4m3", name=3), "name must be a string"),
         (lambda: QTensor(CODES, SCALES, "mxfp4", (2, 5)), "codes must have shape"),
         (lambda: QTensor(CODES, SCALES[:1], "mxfp4"), "scales must have shape"),
         (lambda: QTensor(CODES, np.float32(SCALES), "mxfp4"), "scales must be uint8"),

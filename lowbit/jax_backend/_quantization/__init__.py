@@ -77,7 +77,7 @@ def _serialize(rest: Any) -> bytes:
 
 
 def _deserialize(header: bytes) -> Any:
-    return _flatten_with_keys(_qtensor.from_header(header.decode(), ()))[1]
+    return _qtensor.parse_header(header.decode())
 
 
 jax.tree_util.register_pytree_with_keys(QTensor, _flatten_with_keys, _unflatten)

@@ -21,7 +21,7 @@ def _flatten_with_keys(q: QTensor[Any]) -> tuple[list[Any], str]:
 
 
 def _unflatten(parts: Iterable[Any], header: str) -> QTensor[Any]:
-    return _qtensor.from_header(header, list(parts))
+    return _qtensor.assemble(list(parts), *_qtensor.parse_header(header))
 
 
 _pytree.register_pytree_node(
@@ -31,4 +31,4 @@ _pytree.register_pytree_node(
     serialized_type_name="lowbit.QTensor",
     flatten_with_keys_fn=_flatten_with_keys,
 )
-torch.serialization.add_safe_globals([_qtensor.restore])
+torch.serialization.add_safe_globals([QTensor])
