@@ -146,9 +146,9 @@ def loading_notes(
         ]
     if _has_conv1d(model):
         return [
-            f"compressed-tensors can't load the Conv1D layers of {kinds[0]}: only a transformers "
-            "that heeds the config's dequantize option gets them right, and any other drops their "
-            "scales, with a report of unexpected weights"
+            f"the Conv1D layers of {kinds[0]} load correctly only in a transformers that heeds the "
+            "config's dequantize option, as 5.27 does: any other drops their scales, and reports "
+            "unexpected weights"
         ]
     if kinds[0] not in TESTED_TYPES:
         return [

@@ -165,6 +165,8 @@ def convert(
             raise TypeError(f"{name} must be True or False, got {flag!r}")
     recoder = Recoder(Meter(progress), rounding, as_uint64("seed", seed), scale_rule, saturate)
     patterns = Patterns("skip", skip), Patterns("include", include)
+    if patterns[1] and not isinstance(target, Scheme):
+        raise ValueError(f"include is for a scheme, and {target} is for every float: leave it out")
     is_file = path.suffix.lower() == SUFFIX
 
     model = Model(source, revision, whole=not is_file)

@@ -16,6 +16,9 @@ from lowbit.checkpoints._errors import CheckpointError
 from lowbit.checkpoints._safetensors import Entry, Stored
 from lowbit.checkpoints._weights import Scaling, Weight
 from lowbit.formats import _BY_DTYPE, E2M1, E2M3, E4M3, Format
+from lowbit.quantization._plan import for_rank, least_rank, part_types
+from lowbit.quantization._qtensor import PART_NAMES, assemble, parse_header
+from lowbit.quantization._scheme import NAMED_SCHEMES
 
 Tensor = Union[Entry, Stored]
 
@@ -116,7 +119,9 @@ def _claim(
     """The weight whose codes these are, if any. Its parts leave `free`."""
     name, transposed = codes.name, False
     module, leaf = split(name)
-    if name.endswith(("_blocks", ".blocks")) and f"{name[:-6]}scales" in free:
+    if leaf == "codes" and f"{module}stored_scales" in free and f"{module}header" in free:
+        name, scaling = module[:-1] or "weight", _qtensor(module, free)
+    elif name.endswith(("_blocks", ".blocks")) and f"{name[:-6]}scales" in free:
         if codes.dtype in FLOAT_DTYPES:
             return None
         scaling = _gpt_oss(codes, free.pop(f"{name[:-6]}scales"))
@@ -162,6 +167,32 @@ def _unknown(codes: Stored, scales: Stored) -> CheckpointError:
     return CheckpointError(f"{codes} with the scale {scales} is no layout that lowbit reads")
 
 
+def _qtensor(prefix: str, free: dict[str, Stored]) -> Scaling:
+    """The state_dict of a QTensor, with `prefix` before each name."""
+    header, codes = free.pop(f"{prefix}header"), free[f"{prefix}codes"]
+    rest = [free.pop(prefix + name) for name in PART_NAMES[1:] if prefix + name in free]
+    text = header.read_bytes(0, min(header.nbytes, 2**10)).tobytes().decode(errors="replace")
+    try:
+        scheme, dtype, padding = parse_header(text)
+    except ValueError as error:
+        raise CheckpointError(f"in {header.name}, {error}") from None
+    if scheme not in NAMED_SCHEMES.values():
+        raise CheckpointError(
+            f"{codes} is a QTensor in {scheme}, and only the named schemes are read: load it with "
+            "QTensor.from_state_dict"
+        )
+    shape = assemble([codes], scheme, dtype, padding).shape
+    applied, types = for_rank(scheme, len(shape)), [(x.shape, x.dtype) for x in (codes, *rest)]
+    is_possible = len(shape) >= least_rank(applied) and min(shape, default=0) >= 0
+    if not is_possible or types != part_types(applied, shape, 0):
+        raise _unknown(codes, rest[0])
+    sides = zip(scheme.block or (None, None), (1, 1, *shape)[-2:])
+    down, across = (side or size for side, size in sides)
+    scales = rest[0]._replace(dtype="float8_e4m3fn") if scheme.scale == E4M3 else rest[0]
+    factor = _global_scale(rest[1], divides=False) if scheme.global_scale else None
+    return Scaling(scheme.name, scheme.element, shape, scales, (down, across), factor)
+
+
 def _gpt_oss(codes: Stored, scales: Stored) -> Scaling:
     fits = codes.shape == (*scales.shape, 16) and scales.shape
     if not fits or codes.dtype != "uint8" or scales.dtype not in _E8M0_SCALES:
@@ -182,10 +213,15 @@ def _nvfp4(codes: Stored, scales: Stored, factor: Stored, divides: bool) -> Scal
         raise _unknown(codes, scales)
     if factor.dtype not in _FLOAT_SCALES or math.prod(factor.shape) != 1:
         raise _unknown(codes, factor)
-    value = float(factor.read().item())
-    if not 0 <= value < math.inf or (divides and value == 0):
-        raise CheckpointError(f"the global scale {factor.name} is {value}: the file is damaged")
+    value = _global_scale(factor, divides)
     return _packed("nvfp4", E2M1, 16, codes, scales)._replace(factor=value, divides=divides)
+
+
+def _global_scale(stored: Stored, divides: bool) -> float:
+    value = float(stored.read().item())
+    if not 0 <= value < math.inf or (divides and value == 0):
+        raise CheckpointError(f"the global scale {stored.name} is {value}: the file is damaged")
+    return value
 
 
 def _packed(layout: str, element: Format, side: int, codes: Stored, scales: Stored) -> Scaling:

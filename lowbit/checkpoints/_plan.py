@@ -65,8 +65,10 @@ class Plan:
         if self._scheme is not None and not is_left:
             return Job(weight, _compressed.entries(weight, self._scheme), self._scheme)
         is_copied = is_left and not weight.is_encoded
-        dtype = weight.dtype if is_copied else _DTYPE_NAMES[self.cast_format._spec]
-        return Job(weight, [Entry(weight.name, dtype, weight.shape)])
+        # A cast that skips a quantized weight keeps its float32 values.
+        keeps_dtype = is_copied or (is_left and self._scheme is None)
+        dtype = weight.dtype if keeps_dtype else _DTYPE_NAMES[self.cast_format._spec]
+        return Job(weight, [Entry(weight.name, dtype, weight.shape)], is_copied=is_copied)
 
     def _check_names(self) -> None:
         entries = [entry for job in self.jobs for entry in job.entries]
@@ -110,6 +112,13 @@ class Plan:
             notes.append(
                 f"transformers can't load {self._scheme} rows that are not whole blocks, so "
                 f"{counted(len(ragged), 'tensor')} won't be quantized: {some(ragged)}"
+            )
+        decoded = [j for j in self.jobs if j.weight.is_encoded and j.weight.name in self.reasons]
+        if decoded:
+            notes.append(
+                f"what is left alone can't stay quantized, and so becomes "
+                f"{decoded[0].entries[0].dtype} in {counted(len(decoded), 'tensor')}: "
+                f"{some([job.weight.name for job in decoded])}"
             )
         wider = [
             job.weight.name

@@ -26,11 +26,12 @@ _LEAST_ABSMAX = 2.0**-114
 
 
 class Job(NamedTuple):
-    """A weight and the tensors that it becomes: quantized with a `scheme`, else cast or copied."""
+    """A weight and the tensors that it becomes: quantized with a `scheme`, copied, or else cast."""
 
     weight: Weight
     entries: Sequence[Entry]
     scheme: Scheme | None = None
+    is_copied: bool = False
 
 
 @dataclass
@@ -63,7 +64,7 @@ class Recoder:
         weight, entry = job.weight, job.entries[0]
         if job.scheme is not None:
             return self._quantized(weight, job.entries, job.scheme)
-        if entry.dtype == weight.stored.dtype:
+        if job.is_copied:
             return ((entry.name, slab) for slab in self.meter.slabs(weight))
         return self._cast(weight, entry)
 
@@ -81,11 +82,15 @@ class Recoder:
             stats = _glance(slab, fmt)
             piece = self._rounded(slab, entry.dtype, self._key(weight, number))
             overflow += stats.overflow + (stats.inf if has_no_inf else 0)
-            if stats.absmax > fmt.max:  # Some modes overflow where nearest doesn't.
-                overflow += max(_glance(piece, fmt).inf - stats.inf, 0)
+            if self.rounding == "nearest":
+                lost += stats.underflow
+            else:  # The other modes overflow and underflow at other magnitudes.
+                result = _glance(piece, fmt)
+                overflow += max(result.inf - stats.inf, 0)
+                lost += result.zero - stats.zero
             absmax = max(absmax, math.inf if has_no_inf and stats.inf else stats.absmax)
             special += stats.nan + stats.inf
-            lost, nonzero = lost + stats.underflow, nonzero + stats.nonzero
+            nonzero += stats.nonzero
             yield entry.name, piece
         if overflow:
             self.overflowing[weight.name] = absmax
@@ -95,10 +100,12 @@ class Recoder:
             self.vanishing.append(weight.name)
 
     def _rounded(self, slab: Any, dtype: str, key: int) -> Any:
+        if slab.dtype.name == dtype and not self.saturate:
+            return slab
         if dtype != "float32":
             return cast(slab, dtype, rounding=self.rounding, saturate=self.saturate, key=key)
         if slab.itemsize == 2:
-            return decode(slab.view(np.uint16), slab.dtype)
+            slab = decode(slab.view(np.uint16), slab.dtype)
         top = _BY_DTYPE[dtype].max
         with np.errstate(all="ignore"):
             return (slab.clip(-top, top) if self.saturate else slab).astype(dtype, copy=False)
@@ -151,6 +158,7 @@ def _unit(weight: Weight, scheme: Scheme) -> tuple[int, tuple[int, ...]]:
 class _Glance(NamedTuple):
     nan: int
     inf: int
+    zero: int
     nonzero: int
     absmax: float
     underflow: int
@@ -162,10 +170,11 @@ def _glance(slab: Any, fmt: Format) -> _Glance:
     source = _BY_DTYPE[slab.dtype.name]
     words = _survey.survey(find_backend("slab", slab), slab, _edges(source, fmt)).tolist()
     nan, inf = words[_survey.NAN], words[_survey.POSITIVE_INF] + words[_survey.NEGATIVE_INF]
-    nonzero = slab.size - nan - inf - words[_survey.ZERO]
+    zero = words[_survey.ZERO]
+    nonzero = slab.size - nan - inf - zero
     surviving, overflow = words[_survey.EDGES :]
     absmax = source._value(words[_survey.LARGEST])
-    return _Glance(nan, inf, nonzero, absmax, nonzero - surviving, overflow)
+    return _Glance(nan, inf, zero, nonzero, absmax, nonzero - surviving, overflow)
 
 
 @functools.cache

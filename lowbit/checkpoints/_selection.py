@@ -44,6 +44,9 @@ class Patterns:
         self._argument = argument
         self._tests = {text: _as_test(argument, text) for text in texts}
 
+    def __bool__(self) -> bool:
+        return bool(self._tests)
+
     def matching(self, names: Sequence[str], absent: Sequence[str] = ()) -> set[str]:
         """A pattern that matches neither those nor the names in `absent` is taken for a mistake."""
         matched: set[str] = set()

@@ -197,7 +197,7 @@ def _download(name: str, revision: str | None, whole: bool) -> Path:
             ) from error
 
     usual = [stem + suffix for stem in _USUAL_STEMS for suffix in (SUFFIX, INDEX_SUFFIX)]
-    folder = fetch([CONFIG, "hf_quant_config.json", *usual])
+    folder = fetch([CONFIG, *usual])
     revision = folder.name  # The commit, so that all files come from the same one.
     found = [each for each in usual if (folder / each).exists()]
     if not found:

@@ -88,7 +88,7 @@ class Weight(NamedTuple):
     def _scaled_slabs(self, scaling: Scaling, multiple: int) -> Iterator[Any]:
         height, width = (1, 1, *scaling.shape)[-2:]
         down, across = scaling.block
-        row_bytes = width * scaling.element.bits // 8
+        row_bytes = -(-width * scaling.element.bits // 8)
         scales = scaling.scales.read().reshape(-1, -(-width // across))
         step = height if self.transposed else multiple // math.gcd(multiple, width)
         for start, stop in spans(self.size // width, step * max(SLAB // (step * width), 1)):
@@ -96,7 +96,7 @@ class Weight(NamedTuple):
             matrix, row = np.divmod(np.arange(start, stop), height)
             places = (matrix * -(-height // down) + row // down) % len(scales)
             codes = self.stored.read_bytes(start * row_bytes, stop * row_bytes)
-            values = _dequantize(scaling, codes.reshape(-1, row_bytes), scales[places])
+            values = _dequantize(scaling, codes.reshape(-1, row_bytes), scales[places], width)
             if self.transposed:
                 values = values.reshape(-1, height, width).swapaxes(1, 2)
             yield values.reshape(-1)
@@ -106,7 +106,7 @@ def spans(size: int, step: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, size)) for start in range(0, size, step))
 
 
-def _dequantize(scaling: Scaling, codes: Any, scales: Any) -> Any:
+def _dequantize(scaling: Scaling, codes: Any, scales: Any, width: int) -> Any:
     global_scale = None
     if scaling.factor is not None and scaling.divides:
         with np.errstate(over="ignore"):
@@ -117,4 +117,6 @@ def _dequantize(scaling: Scaling, codes: Any, scales: Any) -> Any:
         scales = scales.astype(np.float32)
     fmt = E8M0 if scales.dtype == np.uint8 else scales.dtype
     scheme = Scheme(scaling.element, scaling.block[1], fmt, global_scale is not None)
-    return QTensor(codes, scales, scheme, global_scale=global_scale).dequantize()
+    return QTensor(
+        codes, scales, scheme, (len(codes), width), global_scale=global_scale
+    ).dequantize()

@@ -21,10 +21,11 @@ from pathlib import Path
 
 import safetensors
 
+from lowbit import quantize
 from lowbit.checkpoints import Checkpoint, CheckpointError, inspect
 from lowbit.checkpoints._convert import TARGETS
 from lowbit.checkpoints._safetensors import DTYPES, bits_of
-from tests.checkpoints.files import convert, header_and_data, raw, small_model
+from tests.checkpoints.files import convert, header_and_data, normal, raw, small_model
 from tests.checkpoints.test_layouts import LAYOUTS, in_layer
 
 MOST_BYTES, MOST_SECONDS = 2**30, 5
@@ -63,6 +64,7 @@ LEAVES = [
 ]
 GOOD = [(in_layer(tensors), config) for tensors, config, _ in LAYOUTS.values()]
 GOOD.append((small_model(), {}))
+GOOD.append((in_layer(quantize(normal(5, 37), "nvfp4").state_dict()), {}))
 
 
 def change_tensors(rng, tensors):

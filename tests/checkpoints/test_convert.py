@@ -3,6 +3,7 @@ import json
 import tracemalloc
 import warnings
 
+import ml_dtypes
 import numpy as np
 import pytest
 import safetensors
@@ -255,6 +256,34 @@ def test_a_cast_keeps_nan_and_inf_and_tells_of_them_and_of_lost_tensors(run):
     )
 
 
+@pytest.mark.parametrize("source", DTYPES.values())
+@pytest.mark.parametrize("to", DTYPES)
+def test_inf_is_told_of_and_saturated_whatever_the_dtypes(to, source, run):
+    x = np.array([np.nan, -np.inf, 1], source)
+    for saturate, least in ((False, -np.inf), (True, float(ml_dtypes.finfo(DTYPES[to]).min))):
+        result, stored = run({"w": x}, to, saturate=saturate)
+        np.testing.assert_array_equal(stored["w"].astype(float), [np.nan, least, 1])
+        assert result.notes == ("the source has NaN or inf in 1 tensor: w",)
+
+
+@pytest.mark.parametrize(
+    ("value", "rounding", "expected"),
+    [(5e-8, "nearest", 2**-24), (5e-8, "toward_zero", 0), (1e-9, "up", 2**-24), (1e-9, "down", 0)],
+)
+def test_a_lost_tensor_is_judged_in_the_rounding_mode(value, rounding, expected, run):
+    result, stored = run({"w": np.float32([value])}, "fp16", rounding=rounding)
+    assert stored["w"].tolist() == [expected]
+    assert ["become zero" in note for note in result.notes] == [True] * (expected == 0)
+
+
+@pytest.mark.parametrize(("to", "dtype"), [("fp16", np.float32), ("mxfp8", BF16)])
+def test_a_skipped_quantized_weight_keeps_its_values_with_a_warning(to, dtype, run):
+    tensors = {"a.weight": np.full((1, 32), 3, E4M3), "a.weight_scale": np.float32([2**20])}
+    result, stored = run({**tensors, "b.weight": normal(1, 32)}, to, skip="a.")
+    assert_same(stored["a.weight"], np.full((1, 32), 3 * 2**20, dtype))
+    assert result.notes[0].endswith(f"becomes {np.dtype(dtype)} in 1 tensor: a.weight")
+
+
 @pytest.mark.usefixtures("slabs")
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_nan_and_inf_are_not_quantized(scheme, run):
@@ -332,6 +361,7 @@ def test_a_dtype_has_many_spellings(to, run):
         ({"seed": "1"}, TypeError, "seed must be an int"),
         ({"scale_rule": "ceil"}, ValueError, "for the MX schemes"),
         ({"scale_rule": "up"}, ValueError, "'floor' or 'ceil'"),
+        ({"to": "bf16", "include": "lm_head"}, ValueError, "include is for a scheme"),
         ({"skip": [3]}, TypeError, "skip must be a string"),
         ({"skip": ""}, ValueError, "empty pattern"),
         ({"skip": "re:("}, ValueError, "bad expression"),

@@ -9,6 +9,7 @@ import pytest
 import lowbit
 from lowbit.checkpoints import Checkpoint
 from lowbit.checkpoints._compressed import TESTED_TYPES
+from tests import hub
 from tests.checkpoints.files import SCHEMES, convert, load, save_model
 
 torch = pytest.importorskip("torch")
@@ -210,10 +211,8 @@ def test_deepseek_blocks_as_transformers_reads_them(tmp_path):
 @pytest.mark.parametrize("scheme", ["fp8_row", "mxfp4"])
 def test_a_trained_model_by_its_name(scheme, tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    try:
+    with hub.downloading(name):
         model = loader("llama").from_pretrained(name, dtype=torch.float32)
-    except OSError as error:
-        pytest.skip(f"{name} can't be downloaded: {error}")
     convert(name, tmp_path / "out", scheme)
     text = (Path(__file__).parents[2] / "LICENSE").read_text()
     tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "out")
