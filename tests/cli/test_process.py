@@ -71,7 +71,7 @@ def test_a_missing_package_names_its_extra(package, extra, model, tmp_path):
     assert f"lowbit[{extra}]" in result.stderr
 
 
-@pytest.mark.parametrize("to", ["nvfp4", "bf16"])
+@pytest.mark.parametrize("to", ["nvfp4", pytest.param("bf16", marks=pytest.mark.whole)])
 def test_a_seed_gives_the_same_file_on_any_thread_count(to, tmp_path):
     source = save_model(tmp_path / "source", {"fc.weight": normal(2500, 1024)})
     for threads in "13":

@@ -1,5 +1,6 @@
 """examples/train_torch.py and examples/train_jax.py"""
 
+import runpy
 import subprocess
 import sys
 
@@ -8,6 +9,17 @@ import pytest
 from tests.test_examples import EXAMPLES
 
 
+@pytest.mark.parametrize("framework", ["torch", pytest.param("jax", marks=pytest.mark.whole)])
+def test_the_first_steps(framework, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.setattr("train_task.STEPS", 50)
+    curves = runpy.run_path(str(EXAMPLES / f"train_{framework}.py"))["curves"]()
+    wide, nearest, stochastic = (losses[0] - losses[-1] for losses in curves.values())
+    assert stochastic == pytest.approx(wide, rel=0.15)
+    assert nearest < 0.3 * wide
+
+
+@pytest.mark.whole
 @pytest.mark.parametrize("framework", ["torch", "jax"])
 def test_nearest_stalls_and_stochastic_follows_float32(framework, tmp_path):
     script = EXAMPLES / f"train_{framework}.py"

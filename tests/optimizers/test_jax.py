@@ -124,7 +124,7 @@ def test_small_steps_add_up():
     assert (run(apply_updates), run(nearest)) == (pytest.approx(1.5, abs=0.003), 1)
 
 
-@pytest.mark.parametrize("apply", [apply_updates, nearest])
+@pytest.mark.parametrize("apply", [pytest.param(apply_updates, marks=pytest.mark.whole), nearest])
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -176,7 +176,7 @@ def test_bits_differ_by_seed_step_and_parameter_and_by_nothing_else():
     assert_identical(updates(apart), updates(first))
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.whole)])
 def test_a_resumed_run_is_the_unbroken_one(dtype):
     params, state = train(adamw(1e-3, seed=4), tree(dtype), range(3))
     params, state = pickle.loads(pickle.dumps(jax.device_get((params, state))))
@@ -237,7 +237,15 @@ def test_bad_input():
             call()
 
 
-def check_sharded_parameters():
+SHARDINGS = [
+    (AxisType.Auto, P("x", "y")),
+    (AxisType.Auto, P()),
+    (AxisType.Explicit, P(("x", "y"))),
+    (AxisType.Explicit, P(None, "x")),
+]
+
+
+def check_sharded_parameters(cases=SHARDINGS):
     optimizer, params = adamw(1e-3), {"w": tree("bfloat16")["w"]}
     step = stepper(optimizer)
 
@@ -248,12 +256,7 @@ def check_sharded_parameters():
         return both
 
     expected = run(params)
-    for kind, spec in [
-        (AxisType.Auto, P("x", "y")),
-        (AxisType.Auto, P()),
-        (AxisType.Explicit, P(("x", "y"))),
-        (AxisType.Explicit, P(None, "x")),
-    ]:
+    for kind, spec in cases:
         mesh = jax.make_mesh((2, 2), ("x", "y"), axis_types=(kind, kind))
         sharding = NamedSharding(mesh, spec)
         sharded = jax.device_put(params, sharding)
@@ -266,8 +269,15 @@ def check_sharded_parameters():
             assert not any(name in program for name in ("all-gather", "all-reduce", "all-to-all"))
 
 
-def test_sharded_parameters():
-    run_with_four_jax_devices(check_sharded_parameters)
+def check_one_sharding():
+    check_sharded_parameters(SHARDINGS[:1])
+
+
+@pytest.mark.parametrize(
+    "check", [check_one_sharding, pytest.param(check_sharded_parameters, marks=pytest.mark.whole)]
+)
+def test_sharded_parameters(check):
+    run_with_four_jax_devices(check)
 
 
 def test_the_module_is_reachable_from_the_package():

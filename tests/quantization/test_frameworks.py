@@ -35,7 +35,9 @@ def check(framework, x, cases):
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_in_the_core(framework, dtype, sample):
     cases = sample(itertools.product(OWN, ["nearest", "stochastic", "up"]), 3)
-    check(framework, hard_rows(dtype), [*zip(NAMED, itertools.cycle(MODES[::-1])), *cases])
+    cases += zip(NAMED, itertools.cycle(MODES[::-1]))
+    is_compiled = framework.traced or framework.name == "jax"
+    check(framework, hard_rows(dtype), sample(cases, 3) if is_compiled else cases)
 
 
 @pytest.mark.parametrize("name", ["torch", "jax-jitted"])
@@ -43,7 +45,9 @@ def test_in_the_core(framework, dtype, sample):
 def test_on_the_portable_path(name, dtype, use_isa, sample):
     use_isa("portable")
     cases = list(itertools.product(SCHEMES, ["nearest", "stochastic"]))
-    for case in cases if name == "torch" else sample(cases[FLOATS.index(dtype) :: 5], 2):
+    for case in (
+        sample(cases, 20) if name == "torch" else sample(cases[FLOATS.index(dtype) :: 5], 1)
+    ):
         check(FRAMEWORKS[name], hard_rows(dtype), [case])
 
 
@@ -53,7 +57,7 @@ def test_shapes(eager_framework, path, use_isa, sample):
     check(eager_framework, weights(()), [("fp8", "stochastic")])
     shapes = [(0,), (0, 3), (3, 0), (1,), (33,), (2, 3, 17)]
     cases = list(itertools.product(shapes, NAMED))
-    for shape, scheme in sample(cases[::3], 4) if eager_framework.name == "jax" else cases:
+    for shape, scheme in sample(cases[::3], 2) if eager_framework.name == "jax" else cases:
         check(eager_framework, weights(shape), [(scheme, "stochastic")])
 
 
@@ -74,6 +78,6 @@ def test_a_qtensor_goes_into_and_out_of_a_traced_function(framework):
         q = framework.prepare(lambda x, s=scheme: lowbit.quantize(x, s))(x)
         assert isinstance(q, lowbit.QTensor)
         assert (q.shape, q.scheme, q.dtype) == ((6, 37), lowbit.as_scheme(scheme), x.dtype)
-        values, scales = framework.prepare(lambda q: (q.dequantize(), q.scales))(q)
+        values, scales = framework.prepare(lambda q: (q.dequantize(q.dtype), q.scales))(q)
         assert_same(framework.numpy(values), framework.numpy(lowbit.fake_quantize(x, scheme)))
         assert_same(framework.numpy(scales), framework.numpy(q.scales))

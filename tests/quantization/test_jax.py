@@ -49,7 +49,9 @@ def test_stochastic_rounding_needs_a_key():
 
 
 @pytest.mark.parametrize("path", [_native.choices()[0], "portable"])
-@pytest.mark.parametrize("scheme", ["fp8", "fp8_block", "nvfp4"])
+@pytest.mark.parametrize(
+    "scheme", ["fp8", pytest.param("fp8_block", marks=pytest.mark.whole), "nvfp4"]
+)
 def test_vmap_and_scan_treat_each_example_alone(path, use_isa, scheme):
     x = weights((3, 5, 37)) * np.float32([1e-3, 1, 1e3])[:, None, None]
     use_isa(path)
@@ -95,12 +97,17 @@ def test_an_exported_program_needs_no_custom_call():
     assert_equal(jax.export.deserialize(exported.serialize()).call(x), stochastic(x))
 
 
-def check_sharded_arrays():
-    x = weights((8, 192))
-    for kind, (scheme, spec) in itertools.product(
+SHARDINGS = list(
+    itertools.product(
         (AxisType.Auto, AxisType.Explicit),
         [("mxfp4", P("d")), ("nvfp4", P(None, "d")), ("fp8_block", P("d"))],
-    ):
+    )
+)
+
+
+def check_sharded_arrays(cases=SHARDINGS):
+    x = weights((8, 192))
+    for kind, (scheme, spec) in cases:
         mesh = jax.make_mesh((4,), ("d",), axis_types=(kind,))
         sharded = jax.device_put(x, NamedSharding(mesh, spec))
         q = stochastic(sharded, scheme)
@@ -120,5 +127,13 @@ def check_sharded_arrays():
         np.testing.assert_array_equal(np.array(got)[2:4], lowbit.fake_quantize(x[2:4], "fp8"))
 
 
-def test_sharded_arrays():
-    run_with_four_jax_devices(check_sharded_arrays)
+def check_explicitly_sharded_columns():
+    check_sharded_arrays([(AxisType.Explicit, ("nvfp4", P(None, "d")))])
+
+
+@pytest.mark.parametrize(
+    "check",
+    [check_explicitly_sharded_columns, pytest.param(check_sharded_arrays, marks=pytest.mark.whole)],
+)
+def test_sharded_arrays(check):
+    run_with_four_jax_devices(check)

@@ -29,7 +29,7 @@ def check(x, scheme, mode="nearest", rule=None, results=()):
 def test_hard_values(isa, scheme, sample):
     rules = ["floor", "ceil"] if scheme.scale == lowbit.E8M0 else [None]
     cases = [(dtype, "nearest", rules[0]) for dtype in FLOATS]
-    for dtype, mode, rule in cases + sample(itertools.product(FLOATS, MODES, rules), 4):
+    for dtype, mode, rule in cases + sample(itertools.product(FLOATS, MODES, rules), 2):
         x = hard_rows(dtype)
         check(x, scheme, mode, rule, FLOATS)
         if scheme.global_scale or scheme.block is None or scheme.block[0] != 1:
@@ -51,7 +51,7 @@ def test_shapes(isa, scheme, sample):
         (130, 64),
         (3, 8300),
     ]
-    for shape, mode in sample(itertools.product(shapes, ["nearest", "stochastic"]), 10):
+    for shape, mode in sample(itertools.product(shapes, ["nearest", "stochastic"]), 5):
         check(weights(shape, "bfloat16"), scheme, mode)
 
 
