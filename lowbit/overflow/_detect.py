@@ -5,7 +5,9 @@ from __future__ import annotations
 import logging
 import math
 import numbers
+import sys
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -18,6 +20,7 @@ from lowbit.overflow import _nests, _survey
 from lowbit.overflow._survey import EDGES, NAN, NEGATIVE_INF, POSITIVE_INF
 
 _LOGGER = logging.getLogger("lowbit")
+_INTEGERS = ("bool", "int", "uint")
 
 
 def detect_overflow(var: Any, ctx: str = "", *, thresholds: Iterable[float] = ()) -> Any:
@@ -25,6 +28,8 @@ def detect_overflow(var: Any, ctx: str = "", *, thresholds: Iterable[float] = ()
 
     Args:
         var: An array of any dtype, or a nest of them: lists, dicts, dataclasses, a module.
+            Of a module it reads the weights and the buffers, but not their gradients. An STensor
+            that is merely beyond its dtype's range holds no inf.
         ctx: What to call it in the warnings, ``"{ctx} has nans"`` and ``"{ctx} has inf"``.
         thresholds: Magnitudes to warn of too, as ``"{ctx}: n100=3"`` when 3 elements reach 100.
             They don't change the result.
@@ -44,19 +49,22 @@ def detect_overflow(var: Any, ctx: str = "", *, thresholds: Iterable[float] = ()
         raise TypeError(f"var must be an array or a nest of arrays, got {kind_of(var)}")
     known, traced, tracer = [0] * (2 + len(limits)), [], None
     for leaf in leaves:
-        x = np.asarray(leaf) if isinstance(leaf, (int, float, complex)) else leaf
-        backend = find_backend("var", x)
-        name = backend.dtype_name(x)
-        if name.startswith("key<") or (not limits and name.startswith(("bool", "int", "uint"))):
-            continue
-        words, places = _surveyed(backend, _survey.as_floats(backend, "var", x), limits)
+        backend, x = _plain(leaf)
+        dtype = backend.dtype_name(x)
+        if dtype not in _BY_DTYPE:
+            if _has_no_numbers(x, dtype) or (not limits and dtype.startswith(_INTEGERS)):
+                continue
+            x = _survey.as_floats(backend, "var", x)
+            dtype = backend.dtype_name(x)
+        edges, places = _edges(dtype, limits) if limits else ((), [])
         own = backend._overflow()
-        values = [int(words[i]) for i in range(words.shape[0])] if own is None else own.read(words)
-        if values is None:
-            traced.append(backend.xp.stack(_counts(words, places)))
-            tracer = own
+        words = _portably(backend, x, edges) if own is None else own.words_if_known(x, edges)
+        counts = _counts(words, places)
+        if isinstance(words, list):
+            known = [a + b for a, b in zip(known, counts)]
         else:
-            known = [a + b for a, b in zip(known, _counts(values, places))]
+            traced.append(backend.xp.stack(counts))
+            tracer = own
     labels = [f"{limit:.15g}" for limit in limits]
     if tracer is None:
         return warn(known, ctx, labels)
@@ -64,7 +72,7 @@ def detect_overflow(var: Any, ctx: str = "", *, thresholds: Iterable[float] = ()
 
 
 def _checked(thresholds: Any) -> list[float]:
-    if isinstance(thresholds, str) or not isinstance(thresholds, (Collection, Iterator)):
+    if isinstance(thresholds, str) or not isinstance(thresholds, (tuple, Collection, Iterator)):
         raise TypeError(f"thresholds must be a sequence of numbers, got {kind_of(thresholds)}")
     limits = list(thresholds)
     for limit in limits:
@@ -75,17 +83,51 @@ def _checked(thresholds: Any) -> list[float]:
     return [float(limit) for limit in limits]
 
 
-def _surveyed(backend: Backend, x: Any, limits: list[float]) -> tuple[Any, list[int]]:
-    """The survey's words, and which of them belongs to each limit."""
-    fmt = _BY_DTYPE[backend.dtype_name(x)]
-    wanted = [_survey.edge(fmt, limit) for limit in limits]
+def _plain(leaf: Any) -> tuple[Backend, Any]:
+    """An array of some backend, with the NaNs, the infs and the magnitudes of `leaf`."""
+    if _nests.is_stensor(leaf):
+        leaf = _saturated(leaf)
+    try:
+        return find_backend("var", leaf), leaf
+    except TypeError:
+        if isinstance(leaf, numbers.Rational):  # It is finite, however large.
+            leaf = float(min(abs(Fraction(leaf)), Fraction(sys.float_info.max)))
+        x = leaf.dequantize() if _nests.is_qtensor(leaf) else np.asarray(leaf)
+        return find_backend("var", x), x
+
+
+def _saturated(stensor: Any) -> Any:
+    """Its values, where those that are only too large for the dtype are the dtype's largest."""
+    backend = find_backend("var", stensor.data)
+    xp = backend.xp
+    mantissas, values = (
+        _survey.as_floats(backend, "var", part) for part in (stensor.data, stensor.to_array())
+    )
+    largest = _BY_DTYPE[backend.dtype_name(values)].max
+    return xp.where(xp.isfinite(mantissas), xp.clip(values, -largest, largest), mantissas)
+
+
+def _has_no_numbers(x: Any, dtype: str) -> bool:
+    """Keys, text, and float0, which is what JAX gives for the gradient of an integer."""
+    float0 = dtype == "void" and not x.dtype.itemsize
+    return float0 or dtype.startswith(("key<", "str_", "bytes_"))
+
+
+def _edges(dtype: str, limits: list[float]) -> tuple[tuple[int, ...], list[int]]:
+    """Those to ask a survey for, and which of its words belongs to each limit."""
+    wanted = [_survey.edge(_BY_DTYPE[dtype], limit) for limit in limits]
     edges = sorted(wanted)
-    return _survey.survey(backend, x, edges), [EDGES + edges.index(edge) for edge in wanted]
+    return tuple(edges), [EDGES + edges.index(edge) for edge in wanted]
+
+
+def _portably(backend: Backend, x: Any, edges: tuple[int, ...]) -> list[int]:
+    words = _survey.portably(backend, x, edges)
+    return [int(words[i]) for i in range(words.shape[0])]
 
 
 def _counts(words: Any, places: list[int]) -> list[Any]:
     inf = words[POSITIVE_INF] + words[NEGATIVE_INF]
-    return [words[NAN], inf, *(words[place] + inf for place in places)]
+    return [words[NAN], inf] + [words[place] + inf for place in places]
 
 
 def warn(counts: Sequence[int], ctx: str, labels: Sequence[str]) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import contextlib
 import enum
 import numbers
@@ -24,30 +25,56 @@ def is_array(value: object) -> bool:
     return True
 
 
-def leaves(nest: Any, consume: bool = True) -> list[Any]:
-    """The arrays and numbers in collections, mappings and the attributes of objects.
+# The capabilities do not import each other, so these two go by the members.
+def is_stensor(value: object) -> bool:
+    return hasattr(type(value), "to_array") and hasattr(type(value), "exponent")
 
-    Iterators are run through only if `consume` is set.
+
+def is_qtensor(value: object) -> bool:
+    return hasattr(type(value), "dequantize") and hasattr(value, "scheme")
+
+
+def leaves(nest: Any) -> list[Any]:
+    """The arrays and numbers in collections, mappings, iterators and the attributes of objects.
+
+    The numbers in a callable, such as a module, are its settings, and are left out.
     """
-    return [value for value in walk(nest, consume, once=False) if _is_leaf(value)]
+    if _is_leaf(nest):
+        return [nest]
+    return [
+        value
+        for value, in_callable in _visit(nest, for_values=True)
+        if _is_leaf(value) and not (in_callable and isinstance(value, (int, float)))
+    ]
 
 
-def walk(nest: Any, consume: bool, once: bool = True) -> Iterator[Any]:
-    """Everything in the nest, holders first. What is held twice comes twice, unless `once`."""
+def walk(nest: Any) -> Iterator[Any]:
+    """Everything in the nest, holders first. Iterators are left as they are."""
+    return (value for value, _ in _visit(nest, for_values=False))
+
+
+def _visit(nest: Any, for_values: bool) -> Iterator[tuple[Any, bool]]:
+    """Each value, and whether a callable holds it.
+
+    With `for_values`, iterators are run through, what is held twice comes twice, and what stands
+    for an array is not taken apart.
+    """
     seen: dict[int, Any] = {}
-    path = [(id(seen), iter([nest]))]
+    path = [(id(seen), iter([nest]), False)]
     while path:
-        for value in path[-1][1]:
+        holder, values, in_callable = path[-1]
+        for value in values:
             if value is None or isinstance(value, _WITHOUT_NUMBERS) or id(value) in seen:
                 continue
-            yield value
-            if not _is_leaf(value):
+            yield value, in_callable
+            if not (_is_leaf(value) if for_values else _is_plain(value)):
                 seen[id(value)] = value
-                path.append((id(value), iter(_children(value, consume))))
+                children = iter(_children(value, for_values))
+                path.append((id(value), children, in_callable or callable(value)))
                 break
         else:
-            holder, _ = path.pop()
-            if not once:
+            path.pop()
+            if for_values:
                 seen.pop(holder, None)
 
 
@@ -65,10 +92,19 @@ def captured(function: Any) -> dict[str, Any]:
     return found
 
 
-def _is_leaf(value: Any) -> bool:
+def _is_plain(value: Any) -> bool:
     return not isinstance(value, (list, tuple, dict)) and (
-        isinstance(value, numbers.Number) or is_array(value)
+        isinstance(value, (int, float)) or is_array(value) or isinstance(value, numbers.Number)
     )
+
+
+def _is_leaf(value: Any) -> bool:
+    """Also what stands for an array, and whose attributes, if any, are not its values."""
+    if _is_plain(value):
+        return True
+    kind = type(value)
+    foreign = hasattr(kind, "__array__") and not hasattr(kind, "__jax_array__")
+    return foreign or kind is array.array or is_stensor(value) or is_qtensor(value)
 
 
 def _children(value: Any, consume: bool) -> list[Any]:

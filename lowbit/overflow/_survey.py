@@ -7,7 +7,6 @@ path give the same words.
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -28,25 +27,8 @@ def survey(backend: Backend, x: Any, edges: Sequence[int] = ()) -> Any:
     return portably(backend, x, edges) if own is None else own.survey(x, tuple(edges))
 
 
-def item_size(fmt: Format) -> int:
-    return (fmt.bits + 7) // 8
-
-
 def magnitude_mask(fmt: Format) -> int:
     return (1 << (fmt.bits - fmt._sign_bits)) - 1
-
-
-def question(dtype: str, edges: Sequence[int]) -> list[int]:
-    """The fields of the struct in core_cpp/kernels/overflow/tally.h."""
-    fmt = _BY_DTYPE[dtype]
-    lone_nan = fmt.specials == "fnuz"
-    return [item_size(fmt), magnitude_mask(fmt), fmt._max_code, fmt.has_inf, lone_nan, *edges]
-
-
-@functools.lru_cache(maxsize=256)
-def compiled(core: Any, dtype: str, edges: tuple[int, ...] = ()) -> Any:
-    """The question as the extension module `core`, which only backends import, takes it."""
-    return core.Survey(question(dtype, edges))
 
 
 def edge(fmt: Format, magnitude: float, inclusive: bool = True) -> int:

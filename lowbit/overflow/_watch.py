@@ -72,7 +72,7 @@ def checked_fits(fits: Any) -> Format | None:
 
 
 def _owner(backends: list[Any], nest: Any) -> Any:
-    for value in _nests.walk(nest, consume=False):
+    for value in _nests.walk(nest):
         for backend in backends:
             if backend.claims(value):
                 return backend

@@ -1,7 +1,9 @@
 """`detect_overflow`: its answer and its warnings."""
 
+import array
 import dataclasses
 import math
+from fractions import Fraction
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from lowbit import detect_overflow
+from lowbit import detect_overflow, quantize, stensor
 from tests.frameworks import dtype_of
 
 DTYPES = ["float8_e4m3fn", "float8_e5m2", "float8_e5m2fnuz", "float16", "bfloat16", "float32"]
@@ -89,6 +91,44 @@ def test_nests():
     assert not detect_overflow([])
     assert not detect_overflow(torch.empty(0, 3))
     assert detect_overflow(torch.tensor([complex(0, math.nan)]))
+
+
+def test_the_settings_of_a_module_are_not_its_values(warned):
+    model = torch.nn.Sequential(torch.nn.Linear(128, 2), torch.nn.LPPool1d(math.inf, 2))
+    assert not detect_overflow({"model": model, "loss": 500.0}, "m", thresholds=[100])
+    assert warned() == ["m: n100=1"]
+
+
+def test_leaves_that_cannot_overflow():
+    gradients = jax.grad(lambda pair: pair[0] * pair[1], allow_int=True)((1.0, 2))
+    assert not detect_overflow([gradients, 2**2000, Fraction(1, 3), np.array(["name"])])
+
+
+def test_arrays_of_other_libraries_are_not_skipped():
+    class Foreign:
+        def __array__(self, dtype=None, copy=None):
+            return np.array([math.nan])
+
+    assert detect_overflow([Foreign()])
+    assert detect_overflow([array.array("f", [math.inf])])
+
+
+@pytest.mark.parametrize("make", [torch.tensor, jnp.array])
+def test_an_stensor_beyond_its_dtype(make, warned):
+    s = stensor(make([1e30, -1e30, 1e-30, 2.0, 0.0])) ** 3
+    assert detect_overflow({"s": s}, "s", thresholds=[5, 1e38]) is False
+    assert warned() == ["s: n5=3", "s: n1e+38=2"]
+    assert detect_overflow(1 / s, "s") is True
+    assert warned() == ["s has inf"]
+
+
+@pytest.mark.parametrize("scheme", ["fp8", "mxfp8", "mxfp4", "nvfp4"])
+def test_a_quantized_tensor_is_read_by_its_values(scheme, warned):
+    x = np.ones((2, 32), np.float32)
+    assert not detect_overflow(quantize(x, scheme), thresholds=[2])
+    assert warned() == []
+    x[1, 3] = math.nan
+    assert detect_overflow([quantize(x, scheme)])
 
 
 def test_a_flax_module():

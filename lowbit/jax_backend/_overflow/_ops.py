@@ -21,6 +21,7 @@ from lowbit.jax_backend import _xla
 from lowbit.jax_backend._arrays import Arrays
 from lowbit.jax_backend._primitive import may_call_core
 from lowbit.overflow import _detect, _survey
+from lowbit.overflow._native import question
 
 _ARRAYS = Arrays()
 
@@ -41,9 +42,10 @@ def _surveyed(x: jax.Array, edges: tuple[int, ...], native: bool) -> jax.Array:
     return survey_p.bind(jax.lax.stop_gradient(x), edges=edges, examples=0, native=native)
 
 
-def read(words: jax.Array) -> list[int] | None:
-    """The values, unless they are known only when the program runs."""
-    return None if isinstance(words, jax.core.Tracer) else words.tolist()
+def words_if_known(x: Any, edges: tuple[int, ...]) -> list[int] | jax.Array:
+    """The survey as a list, or as an array if its values are known only when the program runs."""
+    words = survey(x, edges)
+    return words if isinstance(words, jax.core.Tracer) else words.tolist()
 
 
 def staged(function: Any) -> Any:
@@ -102,11 +104,11 @@ def _batch(operands: Any, axes: Any, *, examples: int, **params: Any) -> tuple[A
 
 
 def _custom_call(x: Any, edges: tuple[int, ...], examples: int) -> Any:
-    question = np.array(_survey.question(x.dtype.name, edges), np.int64)
+    fields = np.array(question(x.dtype.name, edges), np.int64)
     result = jax.ShapeDtypeStruct((*x.shape[:examples], _survey.EDGES + len(edges)), word())
     if x.dtype == jnp.float4_e2m1fn:  # XLA packs 4-bit buffers.
         x = _survey.codes_of(_ARRAYS, x)
-    return _xla.call("lowbit_survey", [result], x, question=question)[0]
+    return _xla.call("lowbit_survey", [result], x, question=fields)[0]
 
 
 def _lower(context: Any, x: Any, *, cpu: bool, native: bool, **params: Any) -> Any:

@@ -6,23 +6,23 @@ from typing import Any
 
 import numpy as np
 
-from lowbit import _core, _native
+from lowbit import _native
 from lowbit.numpy_backend._backend import _THREADS, NUMPY
 from lowbit.overflow import _survey
+from lowbit.overflow._native import compiled
 
 __all__: list[str] = []
 
 
 def survey(x: Any, edges: tuple[int, ...]) -> Any:
+    return np.array(words_if_known(x, edges), np.int64)
+
+
+def words_if_known(x: Any, edges: tuple[int, ...]) -> list[int]:
     dtype, x = NUMPY.dtype_name(x), np.asarray(x)
     if not _native.enabled:
-        return _survey.portably(NUMPY, x, edges)
-    core = _survey.compiled(_core, dtype, edges)
-    return np.array(core.run(x.ctypes.data, x.shape, x.strides, True, _THREADS), np.int64)
-
-
-def read(words: Any) -> list[int]:
-    return words.tolist()
+        return _survey.portably(NUMPY, x, edges).tolist()
+    return compiled(dtype, edges).run(x.ctypes.data, x.shape, x.strides, True, _THREADS)
 
 
 def staged(function: Any) -> Any:

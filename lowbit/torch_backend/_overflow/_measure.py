@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from lowbit import _core, _native
+from lowbit import _native
 from lowbit.formats import _BY_DTYPE, Format
-from lowbit.overflow import _survey
+from lowbit.overflow._native import compiled
 from lowbit.overflow._watching.measure import Gauge, Measure, gauge
 from lowbit.torch_backend import _kernels
 from lowbit.torch_backend._overflow import _ops
@@ -22,7 +22,7 @@ NARROW = {dtype for dtype, name in FLOATS.items() if _BY_DTYPE[name].max < 1e30}
 @functools.lru_cache(maxsize=256)
 def _compiled(dtype: torch.dtype, fmt: Format | None) -> tuple[Gauge, Any]:
     found = gauge(FLOATS[dtype], fmt)
-    return found, _survey.compiled(_core, found.dtype, found.edges)
+    return found, compiled(found.dtype, found.edges)
 
 
 def measure(x: torch.Tensor, fmt: Format | None = None) -> Measure:

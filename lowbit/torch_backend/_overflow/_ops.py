@@ -11,9 +11,10 @@ from typing import Any
 
 import torch
 
-from lowbit import _core, _native
+from lowbit import _native
 from lowbit.formats import _BY_DTYPE
 from lowbit.overflow import _detect, _survey
+from lowbit.overflow._native import compiled
 from lowbit.torch_backend import _kernels
 from lowbit.torch_backend._tensors import Tensors
 
@@ -46,15 +47,20 @@ def _survey_sparse(x: torch.Tensor, edges: tuple[int, ...]) -> torch.Tensor:
     return _survey_op(values, edges) + unstored
 
 
-def read(words: torch.Tensor) -> list[int] | None:
-    """The values, unless they are known only when the program runs."""
+def words_if_known(x: torch.Tensor, edges: tuple[int, ...]) -> list[int] | torch.Tensor:
+    """The survey as a list, or as a tensor if its values are known only when the program runs."""
+    if type(x) is torch.nn.Parameter:
+        x = x.detach()
+    if _TENSORS.is_concrete(x) and x.layout is torch.strided and not x.is_nested and x.data_ptr():
+        return words_of(x, edges)
+    words = survey(x, edges)
     if (
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         or type(words) is not torch.Tensor
         or torch._C._functorch.is_functorch_wrapped_tensor(words)
     ):
-        return None
+        return words
     return words.tolist()
 
 
@@ -76,7 +82,7 @@ def words_of(x: torch.Tensor, edges: tuple[int, ...] = ()) -> list[int]:
     if not (_native.enabled and x.is_cpu) or x.is_neg():
         return _survey.portably(_TENSORS, x.resolve_neg(), edges).tolist()
     _kernels.check_storage("the input", x)
-    core = _survey.compiled(_core, _TENSORS.dtype_name(x), edges)
+    core = compiled(_TENSORS.dtype_name(x), edges)
     return core.run(x.data_ptr(), x.shape, x.stride(), False, _kernels.threads())
 
 

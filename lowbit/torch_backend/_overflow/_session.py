@@ -48,7 +48,7 @@ def session(model: torch.nn.Module | None, fits: Format | None) -> Iterator[Watc
 
 def condemn_results(mode: Watcher, nest: Any) -> bool:
     """Blames what is wrong in the tensors of `nest`. True if it holds numbers of other kinds."""
-    values = list(_nests.walk(nest, consume=False)) if mode.saw_trouble else []
+    values = list(_nests.walk(nest)) if mode.saw_trouble else []
     with _disable_current_modes():
         measures = [mode.condemn(x) for x in values if isinstance(x, torch.Tensor)]
     mode.ledger.check_results(measures)
