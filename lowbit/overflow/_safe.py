@@ -49,8 +49,7 @@ def safe_sum(x: Array, axis: int | Sequence[int] | None = None, *, keepdims: boo
     """
     reduction = _Reduction(x, axis, keepdims)
     # Scaling drops the smallest terms, so it is kept for where a partial sum could overflow.
-    room = reduction.fmt._max_exponent // 2
-    exponent = reduction.xp.clip(reduction.exponent() - room, min=0)
+    exponent = reduction.xp.clip(reduction.exponent() - reduction.fmt._max_exponent // 4, min=0)
     total = reduction.sum(reduction.x * reduction.power(-exponent))
     return reduction.result(total, exponent)
 
@@ -75,7 +74,8 @@ def safe_var(
         raise TypeError(f"correction must be a number, got {kind_of(correction)}")
     reduction = _Reduction(x, axis, keepdims)
     xp, axes, count = reduction.xp, reduction.axes, reduction.count
-    exponent = reduction.exponent()
+    # Squares that this leaves too small belong to a variance that is too small as well.
+    exponent = xp.clip(reduction.exponent(), min=-16)
     scaled = reduction.x * reduction.power(-exponent)
     if count == 0 or count <= correction:
         return reduction.result(reduction.sum(scaled) * math.nan)
@@ -129,15 +129,18 @@ class _Reduction:
         return self.xp.sum(x, axis=self.axes, keepdims=True)
 
     def exponent(self) -> Any:
-        """That of the largest magnitude in each group, within the range where 2**-e is normal."""
+        """By how many doublings each group's largest magnitude is outside the middle of the range.
+
+        Scaling it all the way to 1 would take the gradient out of range on its way back.
+        """
         xp, fmt = self.xp, self.fmt
         codes = _survey.codes_of(self.backend, self.x) & _survey.magnitude_mask(fmt)
         if self.count == 0:
             largest = xp.astype(self.sum(codes), codes.dtype)
         else:
             largest = xp.max(codes, axis=self.axes, keepdims=True)
-        limit = fmt._max_exponent - 1
-        return xp.clip((largest >> fmt.mantissa_bits) - fmt.bias, min=-limit, max=limit)
+        exponent, middle = (largest >> fmt.mantissa_bits) - fmt.bias, fmt._max_exponent // 4
+        return exponent - xp.clip(exponent, min=-middle, max=middle)
 
     def power(self, exponent: Any) -> Any:
         bits = (exponent + self.fmt.bias) << self.fmt.mantissa_bits

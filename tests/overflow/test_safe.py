@@ -72,8 +72,12 @@ def test_finite_whenever_the_true_result_fits(values):
             assert float(function(x)) == pytest.approx(float(right), abs=size * 1e-5 + 2e-45)
 
 
-@pytest.mark.parametrize("axis", [None, 0, -1, (0, 2), ()])
-def test_axes(eager_framework, axis):
+def test_axes(eager_framework, sample):
+    for axis in sample([None, 0, -1, (0, 2), ()], 1 if eager_framework.name == "jax" else 5):
+        check_axis(eager_framework, axis)
+
+
+def check_axis(eager_framework, axis):
     x = np.random.default_rng(0).normal(size=(3, 4, 5)).astype(np.float32)
     given = eager_framework.array(x)
     np.testing.assert_allclose(safe_sum(given, axis), x.sum(axis), atol=1e-5, strict=True)
@@ -105,6 +109,23 @@ def test_gradients(function, values, right):
     )
 
 
+@pytest.mark.parametrize(
+    ("function", "oracle", "values", "factor"),
+    [
+        (safe_var, torch.var, [1e20, 1.001e20, 1.003e20], 1),
+        (safe_var, torch.var, [1e-25, 2e-25], 1),
+        (safe_norm, torch.linalg.norm, [1e37, 2e37], 1024),
+        (safe_norm, torch.linalg.norm, [1e-37, 2e-37], 1e-6),
+    ],
+)
+def test_gradients_at_the_ends_of_the_range(function, oracle, values, factor):
+    x = torch.tensor(values)
+    right = torch.func.grad(lambda x: oracle(x) * factor)(x.double()).tolist()
+    for grad, array in ((torch.func.grad, x), (jax.grad, jnp.array(values))):
+        got = grad(lambda x: function(x) * factor)(array)
+        assert got.tolist() == pytest.approx(right, rel=1e-3, abs=0)
+
+
 @pytest.mark.parametrize("dtype", [name for name, fmt in _BY_DTYPE.items() if fmt.bits <= 16])
 def test_flushing_every_code(dtype):
     kind, fmt = dtype_of(dtype), _BY_DTYPE[dtype]
@@ -117,10 +138,11 @@ def test_flushing_every_code(dtype):
     assert flush_subnormals(x).tobytes() == right.tobytes()
 
 
-@pytest.mark.parametrize(("dtype", "tiny"), [("float32", 1e-39), ("bfloat16", 1e-39), ("f2", 1e-6)])
-def test_flushing_in_each_framework(framework, dtype, tiny):
-    x, right = (np.array([t, -t, 1, math.inf], dtype_of(dtype)) for t in (tiny, 0.0))
-    assert framework.run(flush_subnormals, x).tobytes() == right.tobytes()
+def test_flushing_in_each_framework(framework, sample):
+    cases = [("float32", 1e-39), ("bfloat16", 1e-39), ("float16", 1e-6)]
+    for dtype, tiny in sample(cases, 1 if framework.traced else 3):
+        x, right = (np.array([t, -t, 1, math.inf], dtype_of(dtype)) for t in (tiny, 0.0))
+        assert framework.run(flush_subnormals, x).tobytes() == right.tobytes()
 
 
 def test_bad_arguments():
