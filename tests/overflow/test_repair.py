@@ -150,6 +150,19 @@ def test_a_run_that_raises_on_the_nans():
     ]
 
 
+@pytest.mark.parametrize("how", ["half", "autocast"])
+def test_the_trials_leave_no_nan_in_statistics_or_gradients(how):
+    model = nn.Sequential(Block(1500, nn.LayerNorm), nn.LayerNorm(8), nn.BatchNorm1d(8))
+    run = narrowed(model, how)
+    weight = model[0].down.weight
+    weight.grad = torch.ones_like(weight)
+    assert repair(model, lambda: run()[0, 0].backward()) == ["0.down"]
+    assert (model[2].running_mean.tolist(), model[2].running_var.tolist()) == ([0] * 8, [1] * 8)
+    assert model[2].num_batches_tracked == 0
+    assert torch.equal(weight.grad, torch.ones(8, 8))
+    assert model[1].weight.grad is None
+
+
 def is_untouched(model):
     halves = all(p.dtype == torch.float16 for p in model.parameters())
     return halves and not any("forward" in vars(each) for each in model.modules())

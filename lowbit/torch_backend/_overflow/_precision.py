@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import difflib
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -161,30 +161,37 @@ def _wrap(module: nn.Module, kind: type[_Forward]) -> None:
         module.__dict__["forward"] = kind(module)
 
 
-@contextlib.contextmanager
-def restorable(model: nn.Module) -> Iterator[Any]:
-    """Gives a function that undoes `keep_in_fp32`, which is called if the block raises."""
-    forwards = {module: module.__dict__.get("forward") for module in model.modules()}
-    weights = [(p, p.dtype) for p in model.parameters()]
-    buffers = [(m, name, b.dtype) for m in forwards for name, b in m.named_buffers(recurse=False)]
+class Snapshot:
+    """A model before `keep_in_fp32`, and before runs that may leave NaN in its statistics."""
 
-    def restore() -> None:
-        for module, forward in forwards.items():
+    def __init__(self, model: nn.Module) -> None:
+        self._forwards = {module: module.__dict__.get("forward") for module in model.modules()}
+        self._weights = [(p, p.dtype, p.grad) for p in model.parameters()]
+        self._buffers = [
+            (module, name, buffer)
+            for module in self._forwards
+            for name, buffer in module._buffers.items()
+            if buffer is not None
+        ]
+
+    @torch.inference_mode(False)
+    def restore(self, on_trial: bool) -> None:
+        """On trial, the model has copies of its stored buffers, and no gradients."""
+        for module, forward in self._forwards.items():
             module.__dict__.pop("forward", None)
             if forward is not None:
                 module.__dict__["forward"] = forward
-        for weight, dtype in weights:
+        for weight, dtype, gradient in self._weights:
+            weight.grad = None
             if weight.dtype != dtype:
-                gradient, weight.grad, weight.data = weight.grad, None, weight.data.to(dtype)
-                weight.grad = None if gradient is None else gradient.to(dtype)
-        for module, name, dtype in buffers:
-            setattr(module, name, getattr(module, name).to(dtype))
-
-    try:
-        yield restore
-    except BaseException:
-        restore()
-        raise
+                weight.data = weight.data.to(dtype)
+            weight.grad = None if on_trial else gradient
+        for module, name, buffer in self._buffers:
+            present = module._buffers.get(name)
+            if name not in module._non_persistent_buffers_set:
+                module._buffers[name] = buffer.clone() if on_trial else buffer
+            elif present is not None:  # A cache, which the module may have made anew.
+                module._buffers[name] = present.to(buffer.dtype)
 
 
 def check_model(model: object) -> None:

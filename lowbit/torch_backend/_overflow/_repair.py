@@ -21,7 +21,8 @@ def repair(model: nn.Module, run: Callable[[], Any]) -> list[str]:
 
     Args:
         model: A ``.half()`` model, or one that `run` calls under float16 autocast.
-        run: Calls the model on inputs like the real ones. It should change no weights.
+        run: Calls the model on inputs like the real ones. It should change no weights. What it
+            does to gradients and running statistics is undone.
 
     Raises:
         RuntimeError: If float32 does not cure the trouble. The model is then as it was before.
@@ -35,19 +36,23 @@ def repair(model: nn.Module, run: Callable[[], Any]) -> list[str]:
     _precision.check_model(model)
     if not callable(run):
         raise TypeError(f"run must be a function without arguments, got {kind_of(run)}")
-    with _precision.restorable(model) as restore:
+    snapshot = _precision.Snapshot(model)
 
-        def attempt(names: list[str]) -> _Run:
-            restore()
-            _precision.keep_in_fp32(model, names)
-            return _Run(model, run)
+    def attempt(names: list[str]) -> _Run:
+        snapshot.restore(on_trial=True)
+        _precision.keep_in_fp32(model, names)
+        return _Run(model, run)
 
-        names: list[str] = []
+    names: list[str] = []
+    try:
         latest = attempt(names)
         if not latest.ledger.operations:
             raise ValueError("run() did no torch operation: it must call the model")
         while latest.first is not None:
             names, latest = _cure(attempt, names, latest, latest.first)
+    finally:
+        snapshot.restore(on_trial=False)
+    _precision.keep_in_fp32(model, names)
     return names
 
 
