@@ -42,6 +42,39 @@ def test_the_text_stays_short():
     assert len(str(report).splitlines()) <= 8
 
 
+def test_json_version_1_stays_as_it_is():
+    """Users store it. Keys may be added, but any other change needs a new version."""
+    scope = {}
+    exec(compile("def scaled(x):\n    return x * 4", "model.py", "exec"), scope)
+    report = watch(scope["scaled"], fits=FP16)(torch.tensor([0.5, 32768.0]))[1]
+    assert json.loads(report.to_json()) == {
+        "version": 1,
+        "fits": "fp16",
+        "operations": 1,
+        "events": [
+            {
+                "kind": "overflow",
+                "op": "mul",
+                "module": "",
+                "source": "model.py:2",
+                "phase": "forward",
+                "step": None,
+                "harmful": True,
+                "format": "fp16",
+                "detail": "",
+                "count": 1,
+                "share": 0.5,
+                "magnitude": 131072,
+                "loss_scale": None,
+            }
+        ],
+        "ranges": [
+            {"module": "", "phase": "forward", "format": "fp16", "absmin": 2, "absmax": 131072}
+        ],
+        "notes": [],
+    }
+
+
 def test_json_is_strict(report):
     def refuse(constant):
         raise ValueError(constant)

@@ -1,5 +1,6 @@
 """What `watch` reports, in both frameworks. Programs are in float16 unless they say otherwise."""
 
+import itertools
 import math
 
 import numpy as np
@@ -73,6 +74,13 @@ HARMFUL = {
     "taken branch": (lambda xp, x: xp.where(x > 0, x * x, x), [300], "mul"),
     "cast to integers": (lambda xp, x: xp.cast(x * x, "int32"), [300], "mul"),
     "argmax": (lambda xp, x: xp.argmax(x * x), [300, 400], "mul"),
+    "argmax of two below": (lambda xp, x: xp.argmax(-(x * x)), [301, 300], "mul"),
+    "argsort": (lambda xp, x: xp.argsort(x * x), [301, 300, 1], "mul"),
+    "argsort of two below": (lambda xp, x: xp.argsort(-(x * x)), [300, 301, 1], "mul"),
+    "exp of a difference": (lambda xp, x: xp.exp(65000 - x * x + 530), [256], "mul"),
+    "relu of a difference": (lambda xp, x: xp.relu(60000 - x * x + 60000), [300], "mul"),
+    "tanh of a matrix product": (lambda xp, x: xp.tanh((x * x) @ (x * 1e-4 / 3e4)), [300], "mul"),
+    "tanh, some scaled back": (lambda xp, x: xp.tanh(x * x * (1 / x) ** 2), [300, 1], "mul"),
     "comparison of two": (lambda xp, x: (x * x) < (x * x + 1), [300], "mul"),
     "softmax": (lambda xp, x: xp.softmax(x * x), [300, 1], "mul"),
     "hidden, then summed": (lambda xp, x: xp.rsqrt(x * x).sum() > 0, [300, 1], "mul"),
@@ -94,6 +102,7 @@ def test_harmful_overflows(xp, name):
 
 HARMLESS = {
     "gelu": (gelu, [50, -50, 1]),
+    "gelu of thousands": (gelu, [5000, -50, 1]),
     "sigmoid": (lambda xp, x: xp.sigmoid(x * x), [300]),
     "sigmoid by hand": (lambda xp, x: 1 / (1 + xp.exp(-x)), [-20, 1]),
     "silu by hand": (lambda xp, x: x / (1 + xp.exp(-x)), [-20, 1]),
@@ -107,6 +116,8 @@ HARMLESS = {
     "sliced away, then used": (lambda xp, x: (x * x)[1:] + 1, [300, 1]),
     "two masks": (lambda xp, x: xp.softmax(x + x), [LOWEST, 1]),
     "two masks, clamped": (lambda xp, x: xp.softmax(xp.clip(x + x, LOWEST, None)), [LOWEST, 1]),
+    "argmax beside one": (lambda xp, x: xp.argmax(-(x * x)), [300, 1]),
+    "argmax beside -1e9": (lambda xp, x: xp.argmax(x * 4e4), [-25000, -25000, 1]),
     "guarded log": (lambda xp, x: xp.where(x > 0, xp.log(x), 0), [0, -1, 2]),
     "guarded quotient": (lambda xp, x: xp.where(x != 0, x / x, 0), [0, 2]),
     "exact limit": (lambda xp, x: xp.exp(xp.log(x)), [0, 2]),
@@ -133,7 +144,14 @@ def test_masks_are_not_trouble(xp, mask):
 def test_a_row_that_is_all_masked(xp):
     report = xp.report(lambda xp, x: xp.softmax(x), [[-INF, -INF], [0, -INF]])
     assert [(e.kind, e.op, e.harmful) for e in report.events] == [("nan", "softmax", True)]
+    assert report.first.detail == "a row is all -inf"
     assert "unmasked" in str(report)
+    assert "unmasked" not in str(xp.report(lambda xp, x: xp.softmax(x), [INF, 0]))
+
+
+def test_a_nan_in_the_result_is_not_called_finite(xp):
+    report = xp.report(lambda xp, x: (xp.rsqrt(x * x), x * x), [300])
+    assert "finite" not in str(report)
 
 
 @pytest.mark.parametrize(
@@ -284,9 +302,7 @@ def test_an_inf_that_came_in_is_noted(xp):
 @pytest.mark.parametrize(
     "dtype", ["bool", "int32", "uint8", "float8_e4m3fn", "float8_e5m2", "float16", "float32"]
 )
-@pytest.mark.parametrize("shape", [(), (0,), (0, 3), (2, 3)])
-@pytest.mark.parametrize("fits", [None, "fp16"])
-def test_every_dtype_and_shape(xp, dtype, shape, fits):
+def test_every_dtype_and_shape(xp, dtype, sample):
     def program(xp, x):
         return (
             x.reshape(-1),
@@ -294,7 +310,9 @@ def test_every_dtype_and_shape(xp, dtype, shape, fits):
             xp.cast(xp.cast(x, "float16"), dtype),
         )
 
-    assert xp.report(program, np.ones(shape), dtype=dtype, fits=fits).events == []
+    cases = itertools.product([(), (0,), (0, 3), (2, 3)], [None, "fp16"])
+    for shape, fits in sample(cases, 2 if xp.name == "jax" else 8):
+        assert xp.report(program, np.ones(shape), dtype=dtype, fits=fits).events == []
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])

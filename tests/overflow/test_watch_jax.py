@@ -211,7 +211,12 @@ def many_primitives(x):
 
 @pytest.mark.parametrize(
     ("dtype", "fits"),
-    [("float32", None), ("float16", None), ("bfloat16", "fp16"), ("float32", "fp16")],
+    [
+        ("float16", None),
+        pytest.param("float32", None, marks=pytest.mark.whole),
+        pytest.param("bfloat16", "fp16", marks=pytest.mark.whole),
+        pytest.param("float32", "fp16", marks=pytest.mark.whole),
+    ],
 )
 def test_the_result_is_the_functions(dtype, fits):
     x = jax.random.normal(jax.random.key(1), (4, 4), dtype)
@@ -245,6 +250,22 @@ def test_a_checkpoint_does_not_repeat_an_event():
     block = jax.checkpoint(lambda x: jnp.tanh(x * x))
     report = watch(jax.grad(lambda x: block(x) * x))(half(300))[1]
     assert [(event.kind, event.phase) for event in report.events] == [("overflow", "forward")]
+
+
+def test_a_checkpoint_in_a_scope_has_its_name_once():
+    @jax.named_scope("outer")
+    def program(x):
+        return jax.checkpoint(jax.named_scope("inner")(lambda x: jnp.tanh(x * x)))(x) * x
+
+    report = watch(jax.grad(program))(half(300))[1]
+    assert [(event.module, event.phase) for event in report.events] == [("outer/inner", "forward")]
+    assert {each.module for each in report.ranges} <= {"", "outer", "outer/inner"}
+
+
+def test_attention_in_float16_which_jit_refuses_on_a_cpu():
+    x = half([1, 3]).reshape(1, 2, 1, 1)
+    result, report = watch(jax.nn.dot_product_attention)(x * 0, x, x)
+    assert (result.ravel().tolist(), report.events) == ([2, 2], [])
 
 
 class Block(nn.Module):
@@ -326,18 +347,28 @@ def test_an_nnx_model_that_the_function_holds():
     assert watch(lambda: model(x))()[1].first.detail.startswith("model.layers")
 
 
+SPEC = jax.sharding.PartitionSpec("i")
+
+
+def on_a_mesh(axis_type):
+    mesh = jax.make_mesh((4,), ("i",), axis_types=(axis_type,))
+    return mesh, jax.device_put(np.float16([1, 1, 1, 100]), jax.sharding.NamedSharding(mesh, SPEC))
+
+
 def sharded():
-    mesh = jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Auto,))
-    spec = jax.sharding.PartitionSpec("i")
-    x = jax.device_put(half([1, 1, 1, 100]), jax.sharding.NamedSharding(mesh, spec))
-    assert watch(by_scan)(x)[1].first.step == 2
-    report = watch(jax.shard_map(by_scan, mesh=mesh, in_specs=spec, out_specs=spec))(x)[1]
+    mesh, x = on_a_mesh(jax.sharding.AxisType.Auto)
+    report = watch(jax.shard_map(by_scan, mesh=mesh, in_specs=SPEC, out_specs=SPEC))(x)[1]
     assert (report.first.kind, report.first.op) == ("overflow", "shard_map")
     assert "inside shard_map" in str(report)
-    explicit = jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,))
-    with (getattr(jax, "set_mesh", None) or jax.sharding.use_mesh)(explicit):
-        assert watch(by_scan)(jax.device_put(np.asarray(x), spec))[1].first.step == 2
 
 
-def test_sharded_arrays():
-    run_with_four_jax_devices(sharded)
+def sharded_loops():
+    assert watch(by_scan)(on_a_mesh(jax.sharding.AxisType.Auto)[1])[1].first.step == 2
+    mesh, x = on_a_mesh(jax.sharding.AxisType.Explicit)
+    with (getattr(jax, "set_mesh", None) or jax.sharding.use_mesh)(mesh):
+        assert watch(by_scan)(x)[1].first.step == 2
+
+
+@pytest.mark.parametrize("check", [sharded, pytest.param(sharded_loops, marks=pytest.mark.whole)])
+def test_sharded_arrays(check):
+    run_with_four_jax_devices(check)

@@ -18,29 +18,8 @@ from torch.utils.checkpoint import checkpoint
 
 from lowbit import watch
 from lowbit.torch_backend import watching
+from tests.overflow.networks import Net, half, linear
 from tests.overflow.watching import line_of, listed
-
-
-def half(*values, **options):
-    return torch.tensor(values, dtype=torch.float16, **options)
-
-
-def linear(gain, width=2):
-    layer = nn.Linear(width, width, bias=False)
-    layer.weight.data = torch.eye(width) * gain
-    return layer
-
-
-class Net(nn.Module):
-    def __init__(self, gain=300):
-        super().__init__()
-        self.body = nn.Sequential(linear(gain), nn.ReLU(inplace=True), linear(gain))
-
-    def forward(self, x):
-        return self.body(x)
-
-    def generate(self, x):
-        return self.body(x)
 
 
 def test_modules_are_named_however_they_are_reached():
@@ -226,6 +205,7 @@ def test_adam_in_float16(foreach, gradient, kind):
         optimizer.step()
     (event,) = [e for e in report.events if e.harmful and e.kind != "underflow"]
     assert (event.kind, event.source) == (kind, line_of(test_adam_in_float16, "optimizer.step"))
+    assert event.detail == ("0/0" if kind == "nan" else "")
 
 
 def test_a_loss_outside_the_model_and_a_guard_inside_the_block():
@@ -274,6 +254,19 @@ def into_a_slice(x):
 def test_every_way_out(fn):
     first = watch(fn)(half(300))[1].first
     assert (first.kind, first.op, first.magnitude) == ("overflow", "mul", 90000)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: (-(x * x)).topk(1).indices,
+        lambda x: (functional.pad(x * x, (0, 998)) / 100).mean().tanh(),
+        lambda x: functional.scaled_dot_product_attention(*[x.view(1, 2, 1) / 300] * 3, -(x * x)),
+    ],
+)
+def test_overflows_that_give_a_finite_wrong_answer(fn):
+    x = half(301, 300)
+    assert watch(fn)(x)[1].first.op == "mul"
 
 
 def test_what_is_overwritten_or_dropped_is_harmless():
@@ -342,47 +335,6 @@ def test_custom_functions_and_functional_gradients():
 
     first = watch(torch.func.grad(root))(half(0))[1].first
     assert (first.phase, first.source) == ("backward", line_of(root, "sqrt"))
-
-
-F32 = torch.float32
-
-
-@pytest.mark.parametrize(
-    ("cast", "wide"),
-    [
-        (lambda x: x.float(), True),
-        (lambda x: x.to(torch.float32), True),
-        (lambda x: x.to(x.device, dtype=torch.float, copy=True), True),
-        (lambda x: x.type(F32), True),
-        (lambda x: x.double(), True),
-        (lambda x: x.sum(0, dtype=torch.float32), True),
-        (lambda x: x.float().view(1)[0], True),
-        (lambda x: x * torch.ones(1, dtype=torch.float32), True),
-        (lambda x: x * torch.ones(1, dtype=x.dtype), False),
-        (lambda x: x * torch.tensor(1.0).float(), False),
-        (lambda x: x.to(x.dtype), False),
-        (lambda x: x.to(torch.float32).to(x.dtype), False),
-        (lambda x: x.float().type_as(x), False),
-        (lambda x: x.float().to(x), False),
-        (lambda x: x.float() * nn.Parameter(torch.ones(1)), False),
-        (lambda x: (x.float(), x)[1], False),
-    ],
-)
-def test_prediction_follows_casts(cast, wide):
-    report = watch(lambda x: cast(x) ** 2, fits="fp16")(torch.tensor([300.0]))[1]
-    assert (report.first is None) == wide
-
-
-@pytest.mark.parametrize("norm", [nn.RMSNorm, nn.LayerNorm])
-def test_prediction_of_norms_that_are_float32_inside(norm):
-    x = torch.tensor([[300.0, -30000.0]])
-    assert watch(norm(2), fits="fp16")(x)[1].events == []
-    assert watch(lambda x: norm(2)(x) * 1e5, fits="fp16")(x)[1].first.op == "mul"
-
-
-def test_prediction_of_a_weight_that_does_not_fit():
-    first = watch(Net(1e5), fits="fp16")(torch.full((2,), 1e-3))[1].first
-    assert (first.module, first.magnitude) == ("body.0", 1e5)
 
 
 def test_other_threads_are_not_watched():

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,6 +17,7 @@ from lowbit.jax_backend._overflow._logs import Logs
 from lowbit.overflow._watching.families import F, undefined
 
 _DTYPES = ("new_dtype", "preferred_element_type")
+_HALF_PRODUCTS = lax.DotAlgorithmPreset.F16_F16_F32  # XLA does not have it on a CPU.
 
 
 def run(graph: Graph, constants: Sequence[Any], args: Sequence[Any]) -> tuple[list[Any], Logs]:
@@ -79,6 +81,8 @@ class _Frame:
                 params.update({key: np.dtype("float32") for key in _DTYPES if key in params})
             if step.outputs[0].exact is not None and step.family is not F.CONTRACT:
                 operands = [_as(x, "float32") if x.dtype == "float16" else x for x in operands]
+        if params.get("precision") is _HALF_PRODUCTS and jax.default_backend() == "cpu":
+            params["precision"] = None  # As JAX's attention does, but only where it isn't traced.
         prepared = primitive.get_bind_params(params)
         functions, params = prepared if isinstance(prepared, tuple) else ((), prepared)
         with step.eqn.ctx.manager:

@@ -35,8 +35,23 @@ def is_recomputed(equations: Sequence[Any]) -> bool:
 
 
 def scope(equations: Sequence[Any]) -> str:
-    names = _names(equations, "Scope")
+    names = [name for eqn in equations for name in _scopes(eqn)]
     return "/".join(n for n in names if n not in (_RECOMPUTED, "checkpoint") and "->" not in n)
+
+
+def _scopes(eqn: Any) -> list[str]:
+    """JAX has those around a transposed checkpoint twice: ``transpose(jvp(a))/b/jvp(a)/b``."""
+    runs: list[list[str]] = [[]]
+    for each in eqn.source_info.name_stack.stack:
+        if type(each).__name__ == "Scope":
+            runs[-1].append(each.name)
+        elif each.name == "jvp":
+            runs.append([])
+    names: list[str] = []
+    for run in runs:
+        if names[-len(run) :] != run or not is_transposed([eqn]):
+            names += run
+    return names
 
 
 def site(equations: Sequence[Any], phase: str) -> Site:

@@ -11,7 +11,7 @@ from lowbit.jax_backend._overflow import _places
 from lowbit.jax_backend._overflow._graph import Block, Graph, Node, Probe, Step
 from lowbit.jax_backend._overflow._logs import NEVER, Logs
 from lowbit.overflow._watching import origins
-from lowbit.overflow._watching.families import F, Operation
+from lowbit.overflow._watching.families import F, Operation, ranks
 from lowbit.overflow._watching.flow import Taint, follow, merge
 from lowbit.overflow._watching.ledger import Ledger, Origin
 from lowbit.overflow._watching.measure import Measure, of_number
@@ -33,7 +33,7 @@ class Replay:
         self._walk(main)
         for node in main.results:
             self._condemn(node)
-        self.ledger.check_results([self._measure(node) for node in main.results])
+        self.ledger.check_results([self._as_returned(node) for node in main.results])
         for name in sorted(self.graph.unseen):
             self.ledger.note(f"What happens inside {name} is seen only by its results.")
 
@@ -41,6 +41,11 @@ class Replay:
         taint = self.taints.get(node)
         if taint is not None:
             taint.condemn(self._measure(node))
+
+    def _as_returned(self, node: Node) -> Measure:
+        """Outside of a prediction, what is beyond the format has really become inf."""
+        found = self._measure(node)
+        return found if node.predicted else found._replace(over=0)
 
     def _read(self, probe: Probe, words: Any = None) -> Measure:
         words = self.tables[probe.block.number][probe.row] if words is None else words
@@ -60,9 +65,10 @@ class Replay:
     def _operation(self, step: Step, node: Node, rows: Sequence[Any] = ()) -> Operation:
         """Of one step of a loop, given its `rows`. Else it has the extremes of all steps."""
         own, exact, *others = rows or [None] * (2 + len(step.inputs))
+        indices = node.probe is None and ranks(step.name, step.family)
         return Operation(
             step.name,
-            step.family,
+            F.RANK if indices else step.family,
             [self._measure(each, words) for each, words in zip(step.inputs, others)],
             self._measure(node, own),
             node.probe.gauge.fmt if node.probe else _BY_DTYPE["float32"],
@@ -108,6 +114,8 @@ class Replay:
                 if clock[0] != NEVER
             ]
         for clock, moment in moments:
+            if moment.result.nan:  # The NaN of a softmax is born in one of its parts.
+                moment = moment._replace(name=_places.site(step.equations, phase).op)
             for finding in origins.find(moment):
                 yield self._enter(block, step, moment, finding, clock, tainted)
 

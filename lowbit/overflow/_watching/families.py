@@ -40,8 +40,9 @@ class Family(enum.Enum):
     EXTREME = "amax amin aminmax reduce_max reduce_min nansum"
     SOFTMAX = (
         "softmax log_softmax safe_softmax masked_softmax log_softmax_backward_data logsumexp "
-        "logaddexp logcumsumexp argmax topk top_k cummax max_pool2d_with_indices reduce_window_max"
+        "logaddexp logcumsumexp topk top_k cummax max_pool2d_with_indices reduce_window_max"
     )
+    RANK = "argmax argmin"  # Also the indices that `ranks` names.
     CONTRACT = (
         "mm bmm addmm baddbmm addbmm mv addmv dot convolution convolution_backward dot_general "
         "conv_general_dilated"
@@ -54,7 +55,7 @@ F = Family
 _BY_NAME = {name: family for family in F for name in family.value.split()}
 
 # Each element of the result comes from the same element of each operand.
-ELEMENTWISE = frozenset(F) - {F.MOVE, F.EXTREME, F.SOFTMAX, F.CONTRACT, F.SUM, F.OTHER}
+ELEMENTWISE = frozenset(F) - {F.MOVE, F.EXTREME, F.SOFTMAX, F.RANK, F.CONTRACT, F.SUM, F.OTHER}
 # The result may be much smaller than the operands, and is zero only where one of them is.
 PRODUCTS = frozenset({F.MULTIPLY, F.DIVIDE, F.POWER, F.CAST})
 # The result may be too small for the format.
@@ -65,6 +66,11 @@ def family_of(name: str, elementwise: bool = False) -> Family:
     if "attention" in name:
         return F.SOFTMAX
     return _BY_NAME.get(name, F.POINTWISE if elementwise else F.OTHER)
+
+
+def ranks(name: str, family: Family) -> bool:
+    """Whether the integers that the operation gives, beside its values, are places in an order."""
+    return family is F.EXTREME or name in ("sort", "topk", "top_k")
 
 
 class Operation(NamedTuple):

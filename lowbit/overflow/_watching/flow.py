@@ -70,16 +70,16 @@ def follow(op: Operation, taints: Sequence[Taint | None], born: Sequence[Origin]
             fate = _fate(op, index, origin, size)
             if fate is HIDDEN:
                 hidden.add(origin)
+                origin.hidden_by = origin.hidden_by or op.name
             elif fate is PASSED:
                 size = 0 if origin.predicted and _may_cancel(op) else _resized(op, index, size)
                 carried[origin] = min(size, carried.get(origin, size))
-            if fate is not PASSED and (op.operands[index].bad or origin.predicted):
-                origin.endings[fate is HIDDEN] = origin.endings[fate is HIDDEN] or op.name
     hidden = {origin for origin in hidden if not origin.harmful}
     return Taint(carried, frozenset(hidden)) if carried or hidden else None
 
 
 _DROPPING = (F.SELECT, F.MOVE, F.CLAMP, F.REPLACE, F.EXTREME)
+_LEAST_MASK = 1e8  # Much code masks with -1e9.
 
 
 def _fate(op: Operation, index: int, origin: Origin, size: float) -> _Fate:
@@ -112,21 +112,31 @@ def _fate(op: Operation, index: int, origin: Origin, size: float) -> _Fate:
         return PASSED
     if family is F.EXP:
         return saturated
-    if family is F.SOFTMAX:
+    if family is F.SOFTMAX or family is F.RANK:
         if operand.positive_inf and not origin.mask:
             return HIDDEN
-        return saturated
+        return HIDDEN if _may_tie(op, operand, origin) else saturated
     if family is F.REPLACE:
         return right_if(origin.mask)
     if family is F.CLAMP:
         # To a bound so near the format's end, the value is cut only because it doesn't fit.
         near = min(size, origin.fmt.max) / 4
-        return right_if(origin.mask or min(bound, op.result.absmax) <= near)
+        return right_if(origin.mask or min(bound, op.result.absmax) < near)
     if family in _DROPPING:
         return ABSORBED
     if family is F.POWER:
         return right_if(math.isinf(size))
     return PASSED if origin.predicted else HIDDEN
+
+
+def _may_tie(op: Operation, operand: Measure, origin: Origin) -> bool:
+    """Whether an answer may rest on values that differed, and are now all -inf.
+
+    A plain softmax of such a row is NaN. Attention gives zeros, and a ranking the first of them.
+    """
+    quiet = op.family is F.RANK or op.name == "safe_softmax" or "attention" in op.name
+    masks = origin.mask or (origin.finding.magnitude or 0) >= _LEAST_MASK
+    return quiet and operand.inf > 1 and not masks
 
 
 def _may_cancel(op: Operation) -> bool:
@@ -136,17 +146,26 @@ def _may_cancel(op: Operation) -> bool:
 
 
 def _resized(op: Operation, index: int, size: float) -> float:
+    """How large, at least, the true value is after `op`."""
     if math.isinf(size):
         return size
     if op.family is F.ROOT:
         return math.sqrt(size)
     if op.family is F.LOG:
         return math.log(max(size, 1))
+    if op.family is F.CONTRACT:  # Its terms may be tiny, or cancel.
+        return size if len(op.operands) == 3 and index == 0 else 0
+    if op.name == "mean":
+        return size * op.result.size / max(op.operands[index].size, 1)
     if len(op.operands) != 2 or op.operands[1 - index].inf:
         return size
     other = op.operands[1 - index]
-    if op.family is F.MULTIPLY and other.absmax:
-        return size * min(other.absmax, 1)
-    if op.family is F.DIVIDE and other.absmin:
-        return size / max(other.absmin, 1)
+    if op.family is F.MULTIPLY and other.absmin:
+        return size * min(other.absmin, 1)
+    if op.family is F.DIVIDE:
+        return size / max(other.absmax, 1)
+    if op.family is F.ADD:
+        # A term of ordinary size most often grows with the other, as x does with x**3 in a GELU.
+        large = other.absmax > op.fmt.max / 4 and not is_mask(other.absmax, op.fmt)
+        return max(size - (other.absmax if large else other.absmin), 0)
     return size

@@ -30,8 +30,7 @@ class Origin:
         self.predicted = self.forecast and self.kind == "overflow"
         self.harmful = finding.harmful
         self.step: int | None = None
-        # The first operations that absorbed it, and that hid it.
-        self.endings = ["", ""]
+        self.hidden_by = ""  # The first operation that made it finite and wrong.
         # It only follows from other trouble, as inf - inf does from an overflow.
         self.consequence = False
 
@@ -58,6 +57,7 @@ class Ledger:
         self.ranges: dict[tuple[str, str, Format], list[float]] = {}
         self.operations = 0
         self.notes: list[str] = []
+        self.shows = False  # A result holds inf or NaN.
 
     def enter(
         self, site: Site, op: Operation, finding: Finding, tainted: bool = False, when: Any = None
@@ -89,7 +89,9 @@ class Ledger:
             self.notes.append(text)
 
     def check_results(self, results: Sequence[Measure]) -> None:
-        if any(each.bad - each.over for each in results) and not self.any_harmful():
+        shows = any(each.bad - each.over for each in results)
+        self.shows |= shows
+        if shows and not self.any_harmful():
             self.note("The result holds inf or NaN all the same, from an input or a constant.")
 
     def any_harmful(self) -> bool:

@@ -10,6 +10,7 @@ from lowbit.overflow._watching.measure import Measure, is_mask
 
 # A smaller loss to underflow is ordinary rounding: most float16 products have some.
 LEAST_SHARE = 0.01
+ALL_MASKED = "a row is all -inf"
 
 
 class Finding(NamedTuple):
@@ -116,9 +117,11 @@ def _why_nan(op: Operation) -> str:
     inf, zero = any(m.inf for m in op.operands), any(m.zero for m in op.operands)
     if op.family is F.DIVIDE:
         cases = {"0/0": first.zero and last.zero, "inf/inf": first.inf and last.inf}
-    elif op.family is F.SOFTMAX:
+    elif op.name == "addcdiv" and len(op.operands) >= 3:
+        cases = {"0/0": op.operands[1].zero and op.operands[2].zero}
+    elif op.family is F.SOFTMAX or "softmax" in op.name:
         above = any(m.positive_inf for m in op.operands)
-        cases = {"inf - inf": above, "a row is all -inf": inf and not above}
+        cases = {"inf - inf": above, ALL_MASKED: inf and not above}
     elif op.family is F.CAST:
         cases = {f"{op.fmt} has no inf": inf}
     elif op.name in ("convert", "lowbit_convert"):  # lowbit's own rounding.

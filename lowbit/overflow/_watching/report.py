@@ -73,14 +73,16 @@ class Range(NamedTuple):
 class Report:
     """What `watch` saw. It prints as a few lines of advice, and in a notebook adds a table.
 
+    Only `watch` and `watching` make one.
+
     >>> import torch, lowbit
     >>> _, report = lowbit.watch(lambda x: torch.tanh(x * x))(torch.tensor([300.0]).half())
     >>> report.first is None, [(event.kind, event.harmful) for event in report.events]
     (True, [('overflow', False)])
     """
 
-    def __init__(self, ledger: Callable[[], Ledger]) -> None:
-        self._ledger = ledger
+    def __init__(self, _ledger: Callable[[], Ledger], /) -> None:
+        self._ledger = _ledger
 
     @property
     def fits(self) -> Format | None:

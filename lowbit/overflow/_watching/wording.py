@@ -7,6 +7,7 @@ from collections import Counter
 
 from lowbit.overflow._watching.families import F
 from lowbit.overflow._watching.ledger import Ledger, Origin
+from lowbit.overflow._watching.origins import ALL_MASKED
 
 _MOST_LISTED = 3
 _NOUNS = {"nan": "NaN", "divide_by_zero": "division by zero"}
@@ -22,7 +23,7 @@ def summary(ledger: Ledger, loss_scale: float | None) -> list[str]:
         lines = [f"Harmful {_noun(first)}{predicted if first.forecast else ''} {_place(first)}"]
         if first.site.source:
             lines.append(f"  at {_shortened(first.site.source)}")
-        lines.append(f"  {extent(first)}{_outcome(first)}")
+        lines.append(f"  {extent(first)}{_outcome(first, ledger)}")
         lines.append(f"  Try: {_advice(first, origins, ledger, loss_scale)}")
         apart = [
             origin for origin in later if not (origin.consequence or origin.finding.inherited)
@@ -76,9 +77,10 @@ def _place(origin: Origin) -> str:
     return text + ("" if origin.step is None else f", at step {origin.step}")
 
 
-def _outcome(origin: Origin) -> str:
-    hider = origin.endings[True]
-    return f"; {hider} then made it a finite, wrong value" if hider else ""
+def _outcome(origin: Origin, ledger: Ledger) -> str:
+    """Why the harm does not show. Where it does, a side branch that hid it is beside the point."""
+    hidden = origin.hidden_by and not ledger.shows
+    return f"; {origin.hidden_by} then made it a finite, wrong value" if hidden else ""
 
 
 def _lost_gradient(origin: Origin) -> bool:
@@ -109,7 +111,7 @@ def _advice(origin: Origin, origins: list[Origin], ledger: Ledger, scale: float 
     cause = next((each for each in reversed(earlier) if each.site.module == site.module), None)
     if origin.consequence and cause is not None and cause.kind != "underflow":
         return f"avoid the {_noun(cause)} {_place(cause)}, which this follows from."
-    if site.op.endswith(("softmax", "attention")) and "inf" in finding.detail:
+    if finding.detail == ALL_MASKED:
         return "leave one position of each row unmasked, or mask with finfo(dtype).min, not -inf."
     if site.phase == "backward":
         return (

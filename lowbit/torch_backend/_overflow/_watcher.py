@@ -12,7 +12,14 @@ from torch.utils._pytree import tree_map
 
 from lowbit.formats import _BY_DTYPE, Format
 from lowbit.overflow._watching import flow, origins
-from lowbit.overflow._watching.families import ELEMENTWISE, SHRINKING, F, Operation, undefined
+from lowbit.overflow._watching.families import (
+    ELEMENTWISE,
+    SHRINKING,
+    F,
+    Operation,
+    ranks,
+    undefined,
+)
 from lowbit.overflow._watching.ledger import Ledger, Site
 from lowbit.overflow._watching.measure import Measure, of_number
 from lowbit.torch_backend._overflow import _schemas
@@ -207,8 +214,8 @@ class Watcher(TorchDispatchMode):
                 site = self.places.site(plan.name, call.node)
                 self.feeders.setdefault(site, self.places.finished)
                 born.append(self.ledger.enter(site, op, finding, tainted=any(taints)))
-        elif plan.family is F.EXTREME or plan.name == "sort":  # These are the indices.
-            op = op._replace(family=F.SOFTMAX)
+        elif ranks(plan.name, plan.family):
+            op = op._replace(family=F.RANK)
         elif isinstance(result, torch.Tensor) and plan.family in ELEMENTWISE:
             mask = self._undefined(plan, operands, result)
             op = op._replace(result=_of_mask(result, mask))
