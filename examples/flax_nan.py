@@ -38,11 +38,12 @@ def batches():
 def train(model):
     optimizer = optax.adam(1e-2)
 
+    def loss_of(params, tokens):
+        return ((model.apply(params, tokens) - 1) ** 2).mean()
+
     @jax.jit
     def train_step(params, state, tokens):
-        loss, grads = jax.value_and_grad(lambda p: ((model.apply(p, tokens) - 1) ** 2).mean())(
-            params
-        )
+        loss, grads = jax.value_and_grad(loss_of)(params, tokens)
         updates, state = optimizer.update(grads, state)
         return optax.apply_updates(params, updates), state, loss
 

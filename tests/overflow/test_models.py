@@ -50,8 +50,15 @@ def _without_gradients():
         yield
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager"])
-@pytest.mark.parametrize("texts", [[PROMPT], OTHERS], ids=["prompt", "padded"])
+@pytest.mark.parametrize(
+    ("attention", "texts"),
+    [
+        ("sdpa", [PROMPT]),
+        pytest.param("sdpa", OTHERS, marks=pytest.mark.whole),
+        pytest.param("eager", [PROMPT], marks=pytest.mark.whole),
+        ("eager", OTHERS),
+    ],
+)
 def test_t5_small_is_healthy(attention, texts):
     t5 = Loaded("google-t5/t5-small", attn_implementation=attention)
     batch = t5.labelled(texts)
@@ -68,7 +75,8 @@ def test_t5_small_is_healthy(attention, texts):
     assert ("divide_by_zero", "log") in [(event.kind, event.op) for event in report.events]
 
 
-@pytest.mark.parametrize("attention", ["sdpa", pytest.param("eager", marks=pytest.mark.whole)])
+@pytest.mark.whole
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
 def test_gpt2_is_healthy(attention):
     kind = transformers.AutoModelForCausalLM
     gpt = Loaded("openai-community/gpt2", kind, attn_implementation=attention)
@@ -96,9 +104,12 @@ def test_flan_t5_base_is_predicted(flan):
     assert [e.module for e in report.events if e.harmful] == [WO.format(i) for i in (1, 2, 11)]
     gelu = report.events[report.events.index(report.first) - 1]
     assert (gelu.kind, gelu.op, gelu.harmful) == ("overflow", "pow", False)
-    assert watch(lambda: flan.answers(flan.model, OTHERS), fits=FP16)()[
-        1
-    ].first.module == WO.format(1)
+
+
+@pytest.mark.whole
+def test_flan_t5_base_is_predicted_as_it_generates(flan):
+    report = watch(lambda: flan.answers(flan.model, OTHERS), fits=FP16)()[1]
+    assert report.first.module == WO.format(1)
 
 
 @pytest.mark.parametrize("how", ["half", pytest.param("autocast", marks=pytest.mark.whole)])
@@ -136,6 +147,7 @@ def test_the_flan_t5_example(flan, tmp_path):
     assert (tmp_path / "flan-t5-ranges.png").exists()
 
 
+@pytest.mark.whole
 def test_the_flax_example(tmp_path):
     output = output_of("flax_nan.py", tmp_path)
     assert "Harmful division by zero in div of Encoder/pool, backward" in output

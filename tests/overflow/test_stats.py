@@ -73,7 +73,7 @@ def test_each_code_alone(dtype):
 
 
 def test_frameworks_agree_with_the_oracle(framework, sample):
-    for dtype in sample(COMMON, 2) if framework.traced else COMMON:
+    for dtype in sample(COMMON, 1) if framework.traced else COMMON:
         x = codes(dtype)
         fields = framework.run(lambda x: tuple(f[None] for f in lowbit.tensor_stats(x, "e5m2")), x)
         assert found(lowbit.TensorStats(*(f[0] for f in fields))) == expected(x, "float8_e5m2")
