@@ -82,7 +82,9 @@ class Dual:
         return Dual(self.value * other.value, self.slope * other.value + self.value * other.slope)
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.whole) for n in (1, 2, 3))]
+)
 def test_gradients_of_random_programs(xp, seed):
     random = np.random.default_rng(seed)
     steps = [operator.add, operator.mul, operator.matmul, lambda a, b: a.cumsum(0) * b.sum(1)]
@@ -182,6 +184,7 @@ def test_reductions(xp, dtype):
     assert_near(logs.softmax(1), weights / weights.sum(1)[:, None], 2**13 * tolerance)
 
 
+@slow_in_jax
 def test_contractions(xp):
     random = np.random.default_rng(0)
     a, b, c = (draw(random, xp, s, signs=False) for s in [(2, 3, 4), (4, 3), (3, 3)])

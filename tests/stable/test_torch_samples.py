@@ -75,7 +75,7 @@ def test_operator_samples(form, sample):
     if form == "gradient":
         operators = [o for o in operators if o.supports_autograd and "sparse" not in o.name]
     faults, refused = {}, set()
-    for operator in operators:
+    for operator in sample(operators, 100):
         torch.manual_seed(0)
         samples = operator.sample_inputs("cpu", torch.float32, requires_grad=form == "gradient")
         samples = list(samples)
