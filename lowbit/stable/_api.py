@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Callable
@@ -15,8 +16,6 @@ from lowbit.backend import Backend
 from lowbit.stable import _layout
 from lowbit.stable._numbers import Number, exponents
 from lowbit.stable._portable import MAX_EXPONENT, ZERO_EXPONENT
-
-STORED_VERSION = 1
 
 
 class STensor:
@@ -105,15 +104,14 @@ class STensor:
         return _layout.as_stored(next(parts), next(parts), self._details())
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec else str(self)
-
-
-def check_stored_version(version: object) -> None:
-    if version != STORED_VERSION:
-        raise ValueError(
-            f"this STensor was stored in version {version!r} of the format, and this lowbit reads "
-            f"version {STORED_VERSION}: upgrade lowbit"
-        )
+        if not spec:
+            return str(self)
+        value = self.item()
+        if isinstance(value, float) and not sys.float_info.min <= abs(value) < math.inf:
+            mantissa = self.data.item()
+            if mantissa != 0 and math.isfinite(mantissa) and spec[-1] not in "fF%":
+                return format(_layout.as_decimal(mantissa, self.exponent.item()), spec)
+        return format(value, spec)
 
 
 def mixed_frameworks(first: str, second: str) -> TypeError:

@@ -5,6 +5,7 @@ Every entry is stored with its own exponent, so a layout can never cost one.
 
 from __future__ import annotations
 
+import decimal
 from collections.abc import Iterable
 from typing import Any
 
@@ -56,6 +57,11 @@ def shared_exponent(x: Number, dims: tuple[int, ...], reach: int, concrete: bool
             if not xp.any(regular & (own < top - reach)):
                 return xp.where(top == ZERO_EXPONENT, 0, top)
     return xp.where(regular, own, 0)
+
+
+def as_decimal(mantissa: float, exponent: int) -> decimal.Decimal:
+    context = decimal.Context(prec=17, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
+    return context.multiply(decimal.Decimal(mantissa), context.power(2, exponent))
 
 
 def _text(array: Any, prefix: str, **options: Any) -> str:

@@ -29,6 +29,13 @@ def no_rule(operation: str, dtype: str = "float64") -> OverflowError:
     )
 
 
+def unfit_conversion(conversion: str, dtype: str) -> OverflowError:
+    return OverflowError(
+        f"{conversion} needs plain floats, and some of this STensor's values do not fit {dtype}: "
+        "take .to_array() to accept inf and 0 for those"
+    )
+
+
 class Machine(ABC):
     """The kernels and the control flow of one framework.
 

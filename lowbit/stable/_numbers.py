@@ -12,6 +12,7 @@ from lowbit.stable._machine import ADD, MATMUL, MULTIPLY, NORMALIZE, TO_PLAIN, M
 from lowbit.stable._portable import (
     FLOAT32,
     MAX_EXPONENT,
+    MIN_EXPONENT,
     NON_FINITE_EXPONENT,
     ZERO_EXPONENT,
     Float,
@@ -108,6 +109,11 @@ class Real(_Arithmetic):
     def parts(self) -> Parts:
         x = self.normal()
         return x.mantissa, x.exponent
+
+    def frexp(self) -> Parts:
+        """As `parts`, but zeros and non-finite numbers have the exponent 0."""
+        m, e = self.parts()
+        return m, self.xp.where((e < MIN_EXPONENT) | (e > MAX_EXPONENT), 0, e)
 
     def plain(self, down: Any = None) -> Any:
         """The nearest floats, after a division by two to `down`."""

@@ -11,7 +11,7 @@ import torch
 
 import lowbit
 from lowbit import STensor, stabilize, stensor
-from tests.stable.values import assert_near, exact, precision, two_to
+from tests.stable.values import assert_near, exact, precision, slow_in_jax, two_to
 
 
 def compiled(function):
@@ -58,6 +58,7 @@ def test_printing(xp):
     assert "repr" in str(v)
     assert str(stensor(xp.arange(5))) == "stensor([0., 1., 2., 3., 4.])"
     assert f"{v[0].log10():.2f}" == "100.00"
+    assert f"{v[0] ** 50 * 3:.2e} {-2 / v[0] ** 50:.2g}" == "3.00e+5000 -2.0e-5000"
 
 
 def test_the_classes_and_the_conversions(xp):
@@ -264,6 +265,12 @@ def test_ints_of_any_size_and_signs_far_out_of_range(xp):
     assert (s * 2**2000 < 2**2000).tolist() == [True, False]
     assert stabilize(xp.signbit)(s * 2**2000).tolist() == [True, False]
     assert np.asarray(s * 2**500, float).tolist() == [-(2.0**500), 3 * 2.0**500]
+
+
+@slow_in_jax
+def test_a_whole_power_that_float32_would_round(xp):
+    for n in (2**24 + 1, -(2**24) - 3):
+        assert_near(stensor(floats(xp, [-2, -1])) ** n, [-two_to(n), -1], 0)
 
 
 def test_bad_arguments(xp):

@@ -1,8 +1,5 @@
 """`stabilize` gives JAX's own results, through its primitives and its transformations."""
 
-import copy
-import pickle
-
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -12,7 +9,6 @@ from jax import lax
 from jax.scipy import linalg, special
 
 from lowbit import STensor, stabilize, stensor
-from lowbit.jax_backend._stable._array import _load
 from tests.processes import run_with_four_jax_devices
 from tests.stable.values import assert_near, exact, two_to
 
@@ -189,16 +185,41 @@ def test_it_is_a_pytree():
     assert_near(total, [exact(s).sum()] * 2, 1e-7)
 
 
-def test_copies_and_the_stored_form():
-    s = stensor(STensor(jnp.ones((2, 3), jnp.complex64) * (1 + 2j), 3000), [0])
-    for made in (copy.deepcopy(s), pickle.loads(pickle.dumps(s))):
-        assert (made.dtype, made.scale.shape) == (s.dtype, (2, 1))
-        assert_near(made, exact(s), 0)
-    stored = [(np.array([0.75], np.float32), np.array([900], np.int32))]
-    assert _load.__module__ == "lowbit.jax_backend._stable._array"
-    assert _load(1, "float32", stored, ()).item() == 0.75 * 2.0**900
-    with pytest.raises(ValueError, match="version 2"):
-        _load(2, "float32", stored, ())
+def test_arithmetic_on_the_leaves_is_no_number():
+    s = stensor(jnp.array([3.0, 5]))
+    for arithmetic in (lambda x: x + x, lambda x: x / 2, jnp.negative, jnp.sum, jnp.ones_like):
+        for read in (STensor.to_array, lambda s: s.tolist(), lambda s: s[None] * 2):
+            with pytest.raises(TypeError, match="is_leaf"):
+                read(jax.tree.map(arithmetic, s))
+    assert jnp.isnan(jax.jit(lambda s: jax.tree.map(jnp.add, s, s).to_array())(s)).all()
+    assert jax.tree.map(lambda x: jnp.pad(x, 1), s).tolist() == [0, 3, 5, 0]
+    assert "(2,)" in repr(jax.tree.map(jnp.shape, s))
+
+
+def test_python_floats_among_the_arguments_keep_their_range():
+    for tiny in (2.0**-200, np.float64(2.0**-200)):
+        assert_near(stabilize(jnp.multiply)(jnp.ones(()), tiny), two_to(-200), 0)
+
+
+def test_traced_code_that_reads_the_bits_of_floats():
+    tiny = STensor(jnp.array(0.75), -500)
+    mantissa, exponent = jax.jit(stabilize(jnp.frexp))(tiny)
+    assert (mantissa.item(), exponent.item()) == (0.75, -500)
+    assert_near(jax.jit(stabilize(lambda x: jnp.ldexp(x, 100)))(tiny), 0.75 * two_to(-400), 0)
+    field = jax.jit(stabilize(lambda x: (jax.jit(lambda x: x.view(jnp.int32))(x) >> 23) * 1.0))
+    assert field(stensor(jnp.ones(()))).item() == 127
+    assert np.isnan(field(tiny).item())
+
+
+@pytest.mark.parametrize("prepare", [lambda function: function, jax.jit])
+def test_a_custom_vjp_has_no_forward_derivative(prepare):
+    def slope(function, x):
+        return jax.jvp(function, (x,), (x,))[1]
+
+    inside = stabilize(lambda x: slope(jax.jit(squared_by_vjp), x))
+    for run in (inside, lambda x: slope(lambda x: stabilize(squared_by_vjp)(x).to_array(), x)):
+        with pytest.raises(TypeError, match="custom_vjp"):
+            prepare(run)(jnp.array(3.0))
 
 
 def test_no_product_holds_all_its_terms(use_isa):

@@ -1,16 +1,15 @@
 """An STensor goes wherever a Tensor goes."""
 
 import copy
-import io
-import pickle
+import operator
 
 import mpmath
+import numpy as np
 import pytest
 import torch
 from torch import nn
 
 from lowbit import STensor, stabilize, stensor
-from lowbit.torch_backend._stable._tensor import _load
 from tests.stable.values import assert_near, exact, two_to
 
 
@@ -48,34 +47,44 @@ def test_a_failed_write_changes_nothing():
     assert plain.add_(s[0]).tolist() == [2, 2]
 
 
-def saved_and_loaded(x):
-    file = io.BytesIO()
-    torch.save(x, file)
-    return torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+def test_nothing_reads_the_memory_of_the_wrapper():
+    s = far(3)
+    for read in (torch.from_dlpack, np.from_dlpack, lambda s: s.apply_(abs)):
+        with pytest.raises(TypeError, match="to_array"):
+            read(s)
+    assert not s.is_shared()
+    assert s.share_memory_().is_shared()
+    assert torch.equal(s, far(3))
 
 
-@pytest.mark.parametrize(
-    "copier", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x)), saved_and_loaded]
-)
-@pytest.mark.parametrize("dtype", [torch.float16, torch.float64, torch.complex64])
-def test_copies(copier, dtype):
-    s = stensor(far(2, 3).to(dtype).T, [1]).requires_grad_()
-    made = copier(s)
-    assert (type(made), made.dtype, made.requires_grad) == (type(s), dtype, True)
-    assert made.scale.shape == (1, 2)
-    assert torch.equal(made, s)
-    made.detach().zero_()
-    assert s.all()
+def test_a_tensor_of_a_list_of_stensors():
+    assert torch.tensor(list(stensor(torch.tensor([1.0, 3])))).tolist() == [1, 3]
+    with pytest.raises(OverflowError, match=r"torch\.stack"):
+        torch.tensor(list(far(2, scale=-200)))
 
 
-def test_the_stored_form():
-    parts = torch.tensor([0.75]), torch.tensor([900], dtype=torch.int32)
-    assert f"{_load.__module__}.{_load.__name__}" == "lowbit.torch_backend._stable._tensor._load"
-    assert _load(1, *parts, False, {}).item() == 0.75 * 2.0**900
-    with pytest.raises(ValueError, match="version 2"):
-        _load(2, *parts, False, {})
-    with pytest.raises(ValueError, match="damaged"):
-        _load(1, parts[0], parts[1][:0], False, {})
+@pytest.mark.parametrize("name", ["add", "sub", "mul", "truediv", "matmul"])
+def test_a_numpy_operand_gives_an_stensor(name):
+    s, array, function = far(2), np.array([3, 5], np.float32)[::-1], getattr(operator, name)
+    assert_near(function(s, array), function(exact(s), exact(array)), 2e-7)
+    assert_near(function(array, s), function(exact(array), exact(s)), 2e-7)
+
+
+def test_draws_by_weights_out_of_range():
+    weights = torch.tensor([[1.0, 3, 0], [0, 1, 2]])
+    s = STensor(weights.clamp(min=1), torch.tensor([[900, 900, 0], [-9000, -900, -900]]))
+    found, wanted = (
+        torch.multinomial(x, 50, True, generator=torch.Generator().manual_seed(0))
+        for x in (s, weights)
+    )
+    assert torch.equal(found, wanted)
+    with pytest.raises(OverflowError, match="multinomial"):
+        torch.multinomial(s, 3)
+
+
+def test_ldexp_counts_in_ones():
+    found = torch.ldexp(stensor(torch.tensor([[3.0], [0]])), torch.tensor([2**24 + 1, -(2**40)]))
+    assert_near(found, [[3 * two_to(2**24 + 1), 0], [0, 0]], 0)
 
 
 def test_to():
@@ -148,7 +157,9 @@ def test_function_transforms_and_modes():
     close(torch.func.jvp(naive, (x[0],), (torch.ones(2),))[1].to_array(), torch.tensor(1.0))
     hessian = torch.autograd.functional.hessian
     close(hessian(naive, x[0]), hessian(lambda x: x.logsumexp(0), x[0] - 1000))
+    made_before = stensor(x)
     with torch.inference_mode():
+        close(made_before.T[1].reshape(1, 2).unbind()[0].to_array(), x[:, 1])
         close(torch.einsum("ij,j", x, stensor(x[0])).to_array(), x @ x[0])
     with torch.autocast("cpu", torch.bfloat16):
         assert (stensor(x) @ x).dtype is torch.bfloat16
@@ -167,6 +178,8 @@ def test_operators_and_functions_agree():
         wrapped = [other.expand(1, 3, 3) if torch.is_tensor(other) else other, s[None]]
         assert torch.equal(other * s, torch.div(torch.mul(*wrapped[::-1]), 1)[0])
         assert torch.equal(s + other, torch.sub(s, -other))
+    product = s @ x
+    assert torch.equal(product.t_() * x, torch.bmm(s[None], x[None])[0].T * x)
     assert (s * -0.0).signbit().all()
     assert torch.equal(x.T @ s.T, torch.bmm(x.T[None], s.T[None])[0])
     assert (s * 2).requires_grad is False
@@ -203,8 +216,38 @@ def test_stabilize_reaches_what_the_function_makes_and_closes_over():
     assert (counter.tolist(), outside.grad.item()) == ([0, 1], pytest.approx(1))
 
 
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.whole)])
-def test_inductor(dynamic):
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.inference_mode])
+def test_stabilize_passes_on_writes(mode):
+    def function(x, same, log):
+        x[0] += 1
+        same.mul_(3)
+        for view in (outside.float(), outside.contiguous(), outside.ravel(), outside.expand(1, 2)):
+            view.add_(1)
+        log.append("called")
+
+    with mode():
+        x, outside, log = torch.ones(2), torch.zeros(2), []
+        stabilize(function)(x, x, log=log)
+        assert (x.tolist(), outside.tolist(), log) == ([6, 3], [4, 4], ["called"])
+        with pytest.raises(OverflowError, match="pass an STensor"):
+            stabilize(lambda x: x.mul_(1e60))(x)
+
+
+def test_stabilize_lets_an_embedding_limit_its_weight():
+    embedding = nn.Embedding.from_pretrained(torch.tensor([[3.0, 4]]), max_norm=1)
+    stabilize(embedding)(torch.tensor([0]))
+    torch.testing.assert_close(embedding.weight, torch.tensor([[0.6, 0.8]]))
+
+
+@pytest.mark.parametrize(
+    ("backend", "dynamic"),
+    [
+        ("aot_eager", False),
+        pytest.param("aot_eager", True, marks=pytest.mark.whole),
+        pytest.param("inductor", False, marks=pytest.mark.whole),
+    ],
+)
+def test_a_compiled_stabilized_function(backend, dynamic):
     @stabilize
     def function(x, weight):
         y = x.exp() @ weight
@@ -212,7 +255,6 @@ def test_inductor(dynamic):
         return y.cumsum(0).amax(0).sum().log()
 
     torch.compiler.reset()
-    backend = "aot_eager" if dynamic else "inductor"
     found = []
     for run in (
         function,
@@ -233,6 +275,24 @@ def test_a_compiled_plain_result_gives_each_input_its_own_kind_of_gradient():
     torch.compile(function, fullgraph=True, backend="aot_eager")(s * 1, logs).backward()
     assert_near(s.grad, 1 / exact(s), 1e-6)
     assert logs.grad.item() == pytest.approx(1)
+
+
+def test_a_compiled_function_may_have_results_that_the_loss_does_not_use():
+    def function(logs):
+        weights = stensor(logs).exp()
+        return weights, weights.sum().log()
+
+    logs = torch.full((2,), 1000.0, requires_grad=True)
+    torch.compile(function, fullgraph=True, backend="aot_eager")(logs)[1].backward()
+    assert logs.grad.tolist() == pytest.approx([0.5, 0.5])
+
+
+def test_compiled_powers_and_signs_of_single_numbers():
+    def function(s):
+        return 2**s * s.sgn()
+
+    found = torch.compile(function, fullgraph=True, backend="aot_eager")
+    assert_near(found(stensor(torch.tensor(-900.0))), -two_to(-900), 0)
 
 
 def test_compiled_code_writes_to_its_input():

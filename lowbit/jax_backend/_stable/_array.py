@@ -15,27 +15,38 @@ import numpy as np
 
 from lowbit.jax_backend import _backend
 from lowbit.jax_backend._stable import _boundary, _unlimited
-from lowbit.jax_backend._stable._boundary import Part, Parts
+from lowbit.jax_backend._stable._boundary import SEAL, Part, Parts
 from lowbit.jax_backend._stable._machine import PORTABLE, PRECISION, is_float, working
 from lowbit.jax_backend._stable._markers import ldexp
-from lowbit.stable import _api
-from lowbit.stable._machine import no_rule
+from lowbit.stable import _api, _pickling
+from lowbit.stable._machine import unfit_conversion
 from lowbit.stable._numbers import Complex, Number, Real, scalar_parts
 from lowbit.stable._portable import float_of
 
 _in_stabilize = contextvars.ContextVar("in_stabilize", default=False)
+_is_intact = jax.jit(lambda part: part.is_intact().all())
+_ARITHMETIC_ON_LEAVES = (
+    "arithmetic was done on this STensor's leaves, which are not its values: give jax.tree.map "
+    "is_leaf=lambda x: isinstance(x, STensor), and give optimizers .to_array()"
+)
 
 
 class STensor(_api.STensor):
     """An STensor with the operators and methods of a JAX array: see `lowbit.STensor`.
 
+    >>> import jax.numpy as jnp
+    >>> from lowbit.jax_backend import STensor
     >>> s = STensor(jnp.array([1.0, 3.0]), jnp.array(500.0))
     >>> (s / s.sum()).jax()
     Array([0.25, 0.75], dtype=float32)
     """
 
+    __module__ = "lowbit.jax_backend"  # Pickles name it.
+
     _backend = _backend.JAX
     _parts: Parts
+    _trusted = True
+    """False if a tree function made it, which may have done anything to the leaves."""
     dtype: Any
 
     __array_ufunc__ = None
@@ -57,17 +68,36 @@ class STensor(_api.STensor):
         return len(self._parts[0].mantissa)
 
     def __getitem__(self, index: Any) -> STensor:
-        return jax.tree.map(lambda x: jnp.asarray(x)[index], self)
+        return self._moved(lambda x: x[index])
+
+    def _moved(self, move: Callable[[Any], Any]) -> STensor:
+        """After a function that only moves elements, which it then can on every leaf."""
+        made = jax.tree.map(lambda x: move(jnp.asarray(x)), self)
+        made._trusted = self._trusted
+        return made
 
     def __iter__(self) -> Iterator[STensor]:
         return (self[index] for index in range(len(self)))
 
     def _checked_parts(self) -> Parts:
-        if self._parts[0].exponent.dtype != jnp.int32:
+        if self._trusted:
+            return self._parts
+        if self._parts[0].exponent.dtype == jax.float0:
             raise TypeError(
-                "this STensor's exponents are not int32, as happens in a tangent: for a gradient "
-                "with respect to an STensor use stabilize(jax.grad(fn))"
+                "this STensor is a tangent, which has no exponents: for a gradient with respect to "
+                "an STensor use stabilize(jax.grad(fn))"
             )
+        if self._parts[0].exponent.dtype != jnp.int32:
+            raise TypeError(_ARITHMETIC_ON_LEAVES)
+        if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(self._parts)):
+            return tuple(
+                part._replace(mantissa=jnp.where(part.is_intact(), part.mantissa, jnp.nan))
+                for part in self._parts
+            )
+        with jax.ensure_compile_time_eval():
+            if not all(map(_is_intact, self._parts)):
+                raise TypeError(_ARITHMETIC_ON_LEAVES)
+        self._trusted = True
         return self._parts
 
     def _number(self) -> Number:
@@ -82,6 +112,11 @@ class STensor(_api.STensor):
         return isinstance(mantissa, (jax.Array, np.ndarray)) and not any(
             isinstance(x, jax.core.Tracer) for x in (mantissa, jnp.zeros(()) + 0)
         )
+
+    def __repr__(self) -> str:
+        if not all(hasattr(x, "shape") for part in self._parts for x in part):
+            return f"STensor(leaves={[tuple(part) for part in self._parts]})"
+        return super().__repr__()
 
     def _numpy(self, array: Any) -> Any:
         return np.asarray(array, np.float32 if array.dtype == jnp.bfloat16 else None)
@@ -104,8 +139,9 @@ class STensor(_api.STensor):
 
     def _in_numpy(self) -> Any:
         """The nearest float64 or complex128 values."""
+        pairs = [(np.asarray(m, float), np.asarray(e)) for m, e, *_ in self._checked_parts()]
         with np.errstate(over="ignore", under="ignore"):
-            parts = [np.ldexp(np.asarray(m, float), np.asarray(e)) for m, e, *_ in self._parts]
+            parts = [np.ldexp(*pair) for pair in pairs]
         return (
             np.stack(parts, -1).view(complex)[..., 0] if len(parts) == 2 else np.asarray(parts[0])
         )
@@ -126,7 +162,7 @@ class STensor(_api.STensor):
         for part, floats in zip(self._parts, (plain.real, plain.imag)):
             m = np.asarray(part.mantissa)
             if np.any((np.isinf(floats) & np.isfinite(m)) | ((floats == 0) & (m != 0))):
-                raise no_rule("conversion to a plain array", plain.dtype.name)
+                raise unfit_conversion("a NumPy or JAX array", plain.dtype.name)
         return plain
 
     @property
@@ -137,14 +173,47 @@ class STensor(_api.STensor):
         return lambda: _boundary.join(self._checked_parts(), self.dtype)
 
     def __bool__(self) -> bool:
-        return any(bool(part.mantissa) for part in self._parts)
+        return any(bool(part.mantissa) for part in self._checked_parts())
 
     def __int__(self) -> int:
         return int(self.item())
 
     def __reduce__(self) -> Any:
-        stored = [(np.asarray(m), np.asarray(e)) for m, e, *_ in self._checked_parts()]
-        return _load, (_api.STORED_VERSION, self.dtype.name, stored, self._stable_dims)
+        """In bytes, as the pickles of NumPy's and JAX's arrays name private functions."""
+        x, floats = self._number(), working(self.dtype).newbyteorder("<")
+        parts = map(Real.frexp, (x.real, x.imag) if isinstance(x, Complex) else (x,))
+        state = {
+            "version": _pickling.VERSION,
+            "dtype": self.dtype.name,
+            "shape": self.shape,
+            "stable_dims": self._stable_dims,
+            "parts": [
+                (np.asarray(m, floats).tobytes(), np.asarray(e, "<i4").tobytes()) for m, e in parts
+            ],
+        }
+        return object.__new__, (STensor,), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        _pickling.check_version(state)
+        dtype, shape = jnp.dtype(state["dtype"]), state["shape"]
+        if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+            raise ValueError(
+                f"this STensor was stored as {dtype}: switch on jax_enable_x64 to load it"
+            )
+
+        def read(stored: bytes, kind: Any) -> Any:
+            if len(stored) != math.prod(shape) * kind.itemsize:
+                raise ValueError(f"this stored STensor is damaged: it does not fill {shape}")
+            return np.frombuffer(stored, kind.newbyteorder("<")).astype(kind).reshape(shape)
+
+        pairs = [(read(m, working(dtype)), read(e, np.dtype("int32"))) for m, e in state["parts"]]
+        self._parts = jax.tree.map(jnp.asarray, tuple(_part(*_normalize(*x)) for x in pairs))
+        self.dtype, self._stable_dims = dtype, tuple(state["stable_dims"])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> STensor:
+        made = self._moved(jnp.copy)
+        made._stable_dims = self._stable_dims
+        return made
 
     def block_until_ready(self) -> STensor:
         jax.block_until_ready(self._parts)
@@ -155,32 +224,20 @@ class STensor(_api.STensor):
         return self.to_array(dtype)
 
 
-def of_parts(dtype: Any, parts: Any) -> Any:
+def _of_parts(dtype: Any, parts: Any, trusted: bool = True) -> Any:
     made = object.__new__(STensor)
-    made.dtype, made._parts = dtype, tuple(parts)
+    made.dtype, made._parts, made._trusted = dtype, tuple(parts), trusted
     return made
 
 
-jax.tree_util.register_pytree_node(STensor, lambda x: (x._parts, x.dtype), of_parts)
+jax.tree_util.register_pytree_node(
+    STensor, lambda x: (x._parts, x.dtype), functools.partial(_of_parts, trusted=False)
+)
 _normalize = jax.jit(lambda m, e: Real(PORTABLE, m).new(m, e).parts())
 
 
 def _part(mantissa: Any, exponent: Any) -> Part:
-    return Part(mantissa, exponent, np.zeros_like(mantissa), np.zeros_like(exponent))
-
-
-def _load(version: int, dtype: str, stored: Any, dims: tuple[int, ...]) -> Any:
-    """Stored STensors name this function, so it must keep its place and its arguments."""
-    _api.check_stored_version(version)
-    kind = jnp.dtype(dtype)
-    if jax.dtypes.canonicalize_dtype(kind) != kind:
-        raise ValueError(f"this STensor was stored as {dtype}: switch on jax_enable_x64 to load it")
-    expected = working(kind), np.int32, stored[0][0].shape, stored[0][0].shape
-    if any((m.dtype, e.dtype, m.shape, e.shape) != expected for m, e in stored):
-        raise ValueError("this stored STensor is damaged: its mantissas and exponents do not match")
-    made = jax.tree.map(jnp.asarray, of_parts(kind, (_part(m, e) for m, e in stored)))
-    made._stable_dims = dims
-    return made
+    return Part(mantissa, exponent, np.zeros_like(mantissa), np.full_like(exponent, SEAL))
 
 
 def constant(value: Any, like: STensor) -> Any:
@@ -190,7 +247,7 @@ def constant(value: Any, like: STensor) -> Any:
         dtype, values = np.promote_types(working(dtype), np.complex64), [value.real, value.imag]
     zero = np.zeros((), working(dtype))
     pairs = (scalar_parts(each, float_of(zero)) for each in values)
-    return of_parts(
+    return _of_parts(
         dtype, (_part(np.asarray(m, zero.dtype), np.asarray(e, np.int32)) for m, e in pairs)
     )
 
@@ -199,7 +256,7 @@ def _is_stensor(x: Any) -> bool:
     return isinstance(x, STensor)
 
 
-def _is_array(x: Any) -> bool:
+def is_array(x: Any) -> bool:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
         raise _api.mixed_frameworks("jax", "torch")
@@ -240,7 +297,7 @@ def _apply(trace: Any, operands: Any, plain: bool) -> Any:
 
     def result(x: Any, aval: Any) -> Any:
         if isinstance(x, tuple):
-            x = of_parts(aval.dtype, x)
+            x = _of_parts(aval.dtype, x)
             x._stable_dims = layouts.get(aval.ndim, ())
         return x
 
@@ -248,9 +305,18 @@ def _apply(trace: Any, operands: Any, plain: bool) -> Any:
     return jax.tree.unflatten(tree, [next(results) if x is _DYNAMIC else x for x in leaves])
 
 
+def _is_beyond_range(x: Any) -> bool:
+    """Whether it is a Python float that JAX would round to inf or 0, or take for 0."""
+    if not isinstance(x, float) or x == 0 or not math.isfinite(x):
+        return False
+    limits = jnp.finfo(jax.dtypes.canonicalize_dtype(float))
+    return not float(limits.tiny) <= abs(x) <= float(limits.max)
+
+
 def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_is_stensor)
-    places = [place for place, x in enumerate(leaves) if _is_array(x)]
+    leaves = [np.asarray(x) if _is_beyond_range(x) else x for x in leaves]
+    places = [place for place, x in enumerate(leaves) if is_array(x)]
 
     def function(*values: Any) -> Any:
         given = dict(zip(places, values))
@@ -269,7 +335,7 @@ def _operand(x: Any) -> Any:
     if dtype == x.dtype:
         return x
     pairs = map(np.frexp, (x.real, x.imag) if dtype.kind == "c" else (x,))
-    return of_parts(dtype, (_part(np.asarray(m, np.float32), np.asarray(e)) for m, e in pairs))
+    return _of_parts(dtype, (_part(np.asarray(m, np.float32), np.asarray(e)) for m, e in pairs))
 
 
 @functools.lru_cache(maxsize=1024, typed=True)

@@ -26,6 +26,9 @@ from lowbit.jax_backend._stable._machine import is_float, working
 from lowbit.jax_backend._stable._markers import channels, frexp, ldexp
 from lowbit.stable._portable import MAX_EXPONENT, MIN_EXPONENT
 
+SEAL = -1_234_567_891
+"""The exponent of a probe of 0. Moving elements keeps it, and arithmetic on the leaves does not."""
+
 
 class Part(NamedTuple):
     """Real numbers and their probes, which are 0 unless they are being differentiated.
@@ -37,6 +40,11 @@ class Part(NamedTuple):
     exponent: Any
     probe: Any
     probe_exponent: Any
+
+    def is_intact(self) -> Any:
+        """Where no arithmetic was done on the leaves. Those of all zeros are the number 0."""
+        sealed = (self.probe_exponent == SEAL) | ((self.probe_exponent == 0) & (self.mantissa == 0))
+        return ((self.probe != 0) | sealed) & ~(abs(self.probe) >= 1)
 
     def scales(self) -> tuple[Any, Any]:
         regular = (self.exponent >= MIN_EXPONENT) & (self.exponent <= MAX_EXPONENT)
@@ -104,9 +112,14 @@ def join(parts: Parts, dtype: Any) -> Any:
 def _split_all(x: Any, slope: Any) -> Parts:
     parts = _real_parts(x)
     if slope is None:
-        return tuple(_split(y, jnp.zeros_like(y), jnp.zeros(y.shape, jnp.int32)) for y in parts)
-    pairs = zip(parts, map(frexp, _real_parts(slope)))
-    return tuple(_split(y, jnp.where(e <= MAX_EXPONENT, m, 0), e) for y, (m, e) in pairs)
+        return tuple(_split(y, jnp.zeros_like(y), jnp.full(y.shape, SEAL, "int32")) for y in parts)
+
+    def probed(y: Any, probe: Any) -> Part:
+        m, e = frexp(probe)
+        regular = (e >= MIN_EXPONENT) & (e <= MAX_EXPONENT)
+        return _split(y, jnp.where(regular, m, 0), jnp.where(regular, e, SEAL))
+
+    return tuple(map(probed, parts, _real_parts(slope)))
 
 
 def _probe(x: Any, aval: Any, place: int) -> Any:
@@ -175,7 +188,7 @@ def _moving(tangents: Any) -> dict[int, Any]:
 def _jvp(program: ClosedJaxpr, plain: bool, primals: Any, tangents: Any) -> Any:
     (operands,), moving, avals = primals, _moving(tangents[0]), program.in_avals
 
-    def probed(operands: Any) -> list[Any]:
+    def lowbit_probed(operands: Any) -> list[Any]:
         probes = {place: _probe(operands[place], avals[place], place) for place in moving}
         return _results(*_unlimited.pushed_forward(program, _values(program, operands), probes))
 
@@ -198,7 +211,7 @@ def _jvp(program: ClosedJaxpr, plain: bool, primals: Any, tangents: Any) -> Any:
     if plain or not any(map(is_float, program.out_avals)):
         results = _evaluate(program, plain, operands)
     else:
-        results = _unlimited.unlimited(probed, operands)
+        results = _unlimited.unlimited(jax.jit(lowbit_probed), operands)
     slopes = _unlimited.unlimited(linear, operands, moving, results)
     return results, list(map(completed, results, slopes))
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -188,6 +189,11 @@ def _parts(x: Number) -> tuple[Real, ...]:
     return (x.real, x.imag) if isinstance(x, Complex) else (x,)
 
 
+def _is_frexp(operands: Sequence[Any], avals: Any) -> bool:
+    """Its derivatives have its name, but other operands or results."""
+    return [type(x) for x in operands] == [Real] and list(map(is_float, avals)) == [True, False]
+
+
 class Interpreter:
     """If `eager`, its operands are concrete: it runs an equation at a time, and raises errors."""
 
@@ -218,6 +224,15 @@ class Interpreter:
         return _conformed(self.machine, value, aval) if is_float(aval) else value
 
     def run(self, jaxpr: Jaxpr | ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
+        """Integers cannot show that they came from floats that did not fit, so the results do."""
+        misread: list[Any] = []
+        results = self._call(jaxpr, operands, misread)
+        if not misread:
+            return results
+        spoiled = functools.reduce(jnp.logical_or, misread)
+        return [where(spoiled, math.nan, x) if is_number(x) else x for x in results]
+
+    def _call(self, jaxpr: Jaxpr | ClosedJaxpr, operands: Sequence[Any], misread: Any) -> list[Any]:
         values = {}
         if isinstance(jaxpr, ClosedJaxpr):
             for name, value in zip(jaxpr.jaxpr.constvars, jaxpr.consts):
@@ -232,20 +247,23 @@ class Interpreter:
         uses += [(-1, x) for x in jaxpr.outvars]
         last_use = {x: place for place, x in uses if not isinstance(x, Literal)}
         for place, equation in enumerate(jaxpr.eqns):
-            results = self._equation(equation, list(map(read, equation.invars)))
+            results = self._equation(equation, list(map(read, equation.invars)), misread)
             values.update(zip(equation.outvars, results))
             for x in equation.invars:
                 if not isinstance(x, Literal) and last_use[x] == place:
                     values.pop(x, None)
         return list(map(read, jaxpr.outvars))
 
-    def _equation(self, equation: Any, operands: list[Any]) -> list[Any]:
+    def _equation(self, equation: Any, operands: list[Any], misread: list[Any]) -> list[Any]:
         primitive, params = equation.primitive, equation.params
         avals = tuple(x.aval for x in equation.outvars)
         if primitive.name in CALLS:
             if params.get("name") == "signbit":  # jax.numpy reads the bits, but only the sign's.
                 operands = [Real(x.machine, x.mantissa) if type(x) is Real else x for x in operands]
-            return self.run(params[CALLS[primitive.name]], operands)
+            if params.get("name") == "frexp" and _is_frexp(operands, avals):  # It reads them too.
+                m, e = operands[0].frexp()
+                return [Real(self.machine, m), e.astype(avals[1].dtype)]
+            return self._call(params[CALLS[primitive.name]], operands, misread)
         if primitive.name == "custom_lin":  # Met only by the probe, which can do without it.
             return [_conformed(self.machine, jnp.zeros(a.shape, a.dtype), a) for a in avals]
         if primitive.name == "cond" and params.get("branches_platforms"):
@@ -258,7 +276,7 @@ class Interpreter:
         elif primitive.name in ADAPTERS and any(map(is_number, operands)):
             results = self._step(_by_rule, equation, avals, operands)
         if results is None:
-            return self._on_plain_floats(equation, avals, operands)
+            return self._on_plain_floats(equation, avals, operands, misread)
         if self.eager and _overflowed(results) and not _overflowed(operands):
             raise exponent_overflow(primitive.name)
         return results
@@ -279,12 +297,12 @@ class Interpreter:
             return _compiled(function, *settings)(*operands)
         return function(*settings, *operands)
 
-    def _on_plain_floats(self, equation: Any, avals: Any, operands: list[Any]) -> list[Any]:
+    def _on_plain_floats(self, equation: Any, avals: Any, operands: Any, misread: Any) -> list[Any]:
         """For a primitive without a scale rule."""
         name = equation.primitive.name
         if self.eager and name in _ANY_DTYPE and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
             with _with_float64(True):
-                return self._on_plain_floats(equation, avals, operands)
+                return self._on_plain_floats(equation, avals, operands, misread)
         wide = name in _ANY_DTYPE and self.machine.widest(None) == np.float64
         plain, lost = [], []
         for x, atom in zip(operands, equation.invars):
@@ -296,6 +314,8 @@ class Interpreter:
                 lost += [] if self.eager or mask is None else [mask]
             plain.append(x)
         results = _bind(equation.primitive, plain, equation.params)
+        if not all(map(is_float, results)):
+            misread += [mask.any() for mask in lost]
         for mask in lost:
             mask = mask if name in _POINTWISE else mask.any()
             results = [jnp.where(mask, jnp.nan, x) if is_float(x) else x for x in results]

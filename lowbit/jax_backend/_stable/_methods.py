@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lowbit.jax_backend._stable._array import STensor, _is_array, call, constant, operate
+from lowbit.jax_backend._stable._array import STensor, call, constant, is_array, operate
 
 _TORCH_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
 _SCALARS = (int, float, complex)
@@ -43,7 +43,7 @@ def _of_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
         args, kwargs = jax.tree.map(
             lambda x: _exact(x, self), (args, kwargs), is_leaf=lambda x: isinstance(x, STensor)
         )
-        if not kwargs and all(map(_is_array, args)):
+        if not kwargs and all(map(is_array, args)):
             return operate(function, (self, *args))
         return call(function, self, *args, **kwargs)
 
@@ -55,7 +55,7 @@ def _operator(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[
         if function is operator.pow and type(other) is int and not reflected:
             return operate(function, (self,), (other,))
         other = _exact(other, self)
-        if not _is_array(other):
+        if not is_array(other):
             return NotImplemented
         return operate(function, (other, self) if reflected else (self, other))
 
@@ -63,10 +63,8 @@ def _operator(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[
 
 
 def _moving(function: Callable[..., Any]) -> Callable[..., Any]:
-    """For a method that only moves elements, which it then can on every array of the pytree."""
-
     def method(self: STensor, *args: Any, **kwargs: Any) -> Any:
-        return jax.tree.map(lambda x: function(jnp.asarray(x), *args, **_keywords(kwargs)), self)
+        return self._moved(lambda x: function(x, *args, **_keywords(kwargs)))
 
     return method
 

@@ -11,7 +11,7 @@ import functools
 from typing import Any, Callable
 
 import jax
-from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from lowbit import _native
@@ -54,14 +54,30 @@ def _on_one_cpu(x: Any) -> bool:
     return [device.platform for device in x.devices()] == ["cpu"]
 
 
+@functools.lru_cache(maxsize=1024)
+def _refuse_forward_custom_vjp(jaxpr: Jaxpr) -> None:
+    """As JAX does. Only a probe can do without that derivative, and takes it for zero."""
+    for equation in jaxpr.eqns:
+        if equation.primitive.name == "custom_lin":
+            raise TypeError(
+                "a custom_vjp function has no forward-mode derivative: use jax.grad or jax.vjp"
+            )
+        if equation.params.get("name") != "lowbit_probed":
+            for inner in jax.tree.leaves(list(equation.params.values())):
+                if isinstance(inner, (Jaxpr, ClosedJaxpr)):
+                    _refuse_forward_custom_vjp(getattr(inner, "jaxpr", inner))
+
+
 @unlimited_p.def_impl
 def _run(*arrays: Any, jaxpr: ClosedJaxpr, native: bool) -> Any:
+    _refuse_forward_custom_vjp(jaxpr.jaxpr)
     in_core = native and all(map(_on_one_cpu, arrays or [None])) and _xla.handlers_available()
     with jax.disable_jit(False):
         return Interpreter(IN_CORE if in_core else PORTABLE, eager=True)(jaxpr, *arrays)
 
 
 def _lower(context: Any, *operands: Any, jaxpr: ClosedJaxpr, native: bool, cpu: bool) -> Any:
+    _refuse_forward_custom_vjp(jaxpr.jaxpr)
     machine = IN_CORE if cpu and native and may_call_core(context) else PORTABLE
     run = functools.partial(Interpreter(machine, eager=False), jaxpr)
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)

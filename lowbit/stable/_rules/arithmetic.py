@@ -62,10 +62,15 @@ def hypot(a: Real, b: Real) -> Real:
     return abs(Complex(a, b))
 
 
+def signs(xp: Any, floats: Any) -> Any:
+    """As `xp.sign`, which torch.compile cannot trace for an array of no dimensions."""
+    return xp.where(abs(floats) > 0, xp.copysign(xp.ones_like(floats), floats), floats)
+
+
 @_rule("sign sgn", complex=True)
 def sign(x: Number) -> Any:
     if isinstance(x, Real):
-        return Real(x.machine, x.xp.sign(x.parts()[0]))
+        return Real(x.machine, signs(x.xp, x.parts()[0]))
     size = abs(x)
     return where(size.mantissa == 0, 0, x / size)
 

@@ -11,7 +11,7 @@ from typing import Any, Callable
 
 from lowbit.stable._numbers import Complex, Number, Real, number, where
 from lowbit.stable._portable import MAX_EXPONENT, Float
-from lowbit.stable._rules.arithmetic import angle, copysign, rsqrt, sqrt
+from lowbit.stable._rules.arithmetic import angle, copysign, rsqrt, signs, sqrt
 from lowbit.stable._rules.order import maximum
 from lowbit.stable._table import rule
 
@@ -213,7 +213,7 @@ def _real_power(x: Real, y: Real) -> Real:
     power = y.clamped(-100, 100)
     regular = xp.isfinite(x.mantissa) & (x.mantissa != 0) & xp.isfinite(power)
     # Signs, NaN and the special cases are those of a base that is on the same side of 1.
-    factor = xp.pow(xp.where(regular, xp.sign(x.mantissa), x.clamped(-2, 2)), power)
+    factor = xp.pow(xp.where(regular, signs(xp, x.mantissa), x.clamped(-2, 2)), power)
 
     low = abs(x.mantissa) < math.sqrt(0.5)
     m = xp.where(regular, xp.where(low, 2 * abs(x.mantissa), abs(x.mantissa)), 1.0)
@@ -232,7 +232,7 @@ def _real_power(x: Real, y: Real) -> Real:
     terms = [
         xp.where(once, 0.0, times * xp.log2(inner_m)),
         xp.where(once, 0.0, times * xp.astype(inner_e, m.dtype)),
-        xp.where(beyond, xp.sign(rough) * _PAST_THE_LIMIT, 0.0),
+        xp.where(beyond, signs(xp, rough) * _PAST_THE_LIMIT, 0.0),
     ]
     for digits in (abs(e) & 0x3FF, abs(e) & 0xFFC00, abs(e) & -0x100000):
         terms += [h * xp.astype(digits * xp.sign(e), m.dtype) for h in _halves(x, power)]
@@ -259,6 +259,9 @@ def power(x: Number, y: Any) -> Any:
             return sqrt(x) if y > 0 else rsqrt(x)
         if abs(y) <= (4 if isinstance(x, Real) else 2**20) and y == int(y):
             return _whole_power(x, int(y))
+        if isinstance(y, int) and 2**24 < abs(y) < 2**48 and y % 2**24:  # float32 would round it.
+            low = y % 2**24 if y > 0 else -(-y % 2**24)
+            return power(x, y - low) * power(x, low)
     y = number(y, x)
     if isinstance(x, Real) and isinstance(y, Real):
         return _real_power(x, y)

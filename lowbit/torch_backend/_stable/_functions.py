@@ -87,7 +87,21 @@ def _recurrent(func: Any, *args: Any, **kwargs: Any) -> Any:
         torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled = before
 
 
+def _share_memory(func: Any, x: Stored) -> Stored:
+    x._mantissa.share_memory_()
+    x._exponent.share_memory_()
+    return x
+
+
+def _refused(func: Any, *args: Any, **kwargs: Any) -> Any:
+    raise TypeError(f"{func.__name__} reads the memory of plain floats: call .to_array() first")
+
+
 SPECIAL: dict[Any, Any] = {
+    # These would use the address of the wrapper, which has no memory.
+    **dict.fromkeys([Tensor.__dlpack__, Tensor.apply_, Tensor.map_, Tensor.map2_], _refused),
+    Tensor.share_memory_: _share_memory,
+    Tensor.is_shared: lambda func, x: x._mantissa.is_shared(),
     **dict.fromkeys([torch.einsum, torch.linalg.multi_dot, torch.chain_matmul], _all_lifted),
     **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], _recurrent),
     torch.nn.functional.scaled_dot_product_attention: _attention,

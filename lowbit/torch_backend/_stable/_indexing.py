@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 import operator as python_operator
@@ -54,7 +55,10 @@ def view(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     else:
         m, e = operator(x._mantissa, *rest, **kwargs), operator(x._exponent, *rest, **kwargs)
     several = isinstance(m, (list, tuple))
-    views = list(map(wrap, m, e)) if several else [wrap(m, e)]
+    # Even in inference mode, a view shares the version counter of a base that has one.
+    counted = torch.is_inference_mode_enabled() and not x.is_inference()
+    with torch.inference_mode(False) if counted else contextlib.nullcontext():
+        views = list(map(wrap, m, e)) if several else [wrap(m, e)]
     views = [with_bits(each, conj, neg) for each in views]
     result = views if several else views[0]
     if is_readable(x._mantissa):

@@ -9,7 +9,6 @@ import torch
 from torch._decomp import decomposition_table
 
 from lowbit.stable._numbers import Complex, Number, Real, number, where
-from lowbit.stable._portable import MAX_EXPONENT, MIN_EXPONENT
 from lowbit.stable._rules import arithmetic, exponentials, order
 from lowbit.stable._table import Rule, pointwise_rules
 from lowbit.torch_backend._stable._registry import adapts, handles, mapped
@@ -137,8 +136,15 @@ def _softplus_backward(grad: Real, x: Real, beta: float, threshold: float) -> Re
 
 @adapts("frexp", complex=False)
 def _frexp(x: Real) -> tuple[Real, Any]:
-    m, e = x.parts()
-    return Real(x.machine, m), torch.where((e < MIN_EXPONENT) | (e > MAX_EXPONENT), 0, e)
+    m, e = x.frexp()
+    return Real(x.machine, m), e
+
+
+@adapts("ldexp", complex=False)
+def _ldexp(x: Any, power: Any) -> Real:
+    if isinstance(power, Real):
+        return exponentials.ldexp(*numbers(x, power))
+    return x.shifted(power.long().clip(1 - 2**30, 2**30).int())
 
 
 @handles("nan_to_num")
@@ -152,7 +158,7 @@ def _nan_to_num(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 @handles(
     "isnan isinf isposinf isneginf signbit nonzero nonzero_static count_nonzero any all "
     "logical_not logical_and logical_or logical_xor is_same_size _assert_async "
-    "_has_same_storage_numel"
+    "_has_same_storage_numel is_pinned"
 )
 def _on_mantissas(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """These ask only what a mantissa tells as well as its number."""

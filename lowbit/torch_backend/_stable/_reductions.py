@@ -119,6 +119,14 @@ def _ordered(operator: Any, x: Real, *args: Any, **kwargs: Any) -> Any:
     return mapped(lambda y: restore(y) if is_float(y) else y, operator(floats, *args, **kwargs))
 
 
+@adapts("multinomial", complex=False, with_operator=True)
+def _multinomial(operator: Any, x: Real, count: int, replacement: bool = False, **rest: Any) -> Any:
+    """A weight too small for floats beside the largest counts only once that has been drawn."""
+    if x.ndim == 0 or 0 in x.shape or (count > 1 and not replacement):
+        return NotImplemented
+    return operator(x.plain(arithmetic.largest_exponent(x, (-1,))), count, replacement, **rest)
+
+
 @adapts(
     "searchsorted.Tensor bucketize.Tensor isin.Tensor_Tensor", complex=False, with_operator=True
 )

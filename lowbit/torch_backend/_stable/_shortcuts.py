@@ -11,6 +11,7 @@ import math
 import sys
 from typing import Any, Callable
 
+import numpy as np
 import torch
 from torch import Tensor, empty_like
 from torch.autograd import forward_ad
@@ -47,9 +48,13 @@ def _is_contiguous(shape: Any, strides: Any) -> bool:
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(operation: int, dtype: Any, a: Any, a_strides: Any, b: Any, b_strides: Any) -> Any:
-    """The kernel, the result's shape, and how to make its two parts."""
-    if dtype not in _DTYPES or 0 in a or 0 in b:
+def _plan(operation: int, a_layout: Any, b_dtype: Any, b: Any, b_strides: Any) -> Any:
+    """The kernel, the result's layout, and how to make its two parts.
+
+    A layout is a dtype, a shape and strides.
+    """
+    dtype, a, a_strides = a_layout
+    if dtype not in _DTYPES or b_dtype is not dtype or 0 in a or 0 in b:
         return None
     if operation == MATMUL:
         if len(a) not in (1, 2) or len(b) not in (1, 2) or a[-1] != b[0]:
@@ -70,7 +75,8 @@ def _plan(operation: int, dtype: Any, a: Any, a_strides: Any, b: Any, b_strides:
     ]
     if math.prod(shape) <= _SMALL:
         makers = [functools.partial(empty_like, make()) for make in makers]
-    return kernel.run, shape, *makers
+    result_strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return kernel.run, (dtype, shape, result_strides), *makers
 
 
 @functools.lru_cache(maxsize=256)
@@ -86,31 +92,33 @@ def shortcut(operation: int, a: Any, b: Any) -> Any:
         return None
     if type(a) is stensor and not a._negated:
         x, x_exponent, dims = a._mantissa, a._exponent, a._stable_dims
+        planned, layout = a._planned
     elif type(a) in PLAIN_TYPES and not a.is_neg():
-        x, x_exponent, dims = a, None, ()
+        x, x_exponent, dims, planned = a, None, (), None
     else:
         return shortcut(operation, b, a) if type(a) in _SCALARS and type(b) is stensor else None
-    dtype = x.dtype
     if type(b) in PLAIN_TYPES and not b.is_neg():
         y, y_exponent = b, None
     elif type(b) is stensor and not b._negated and type(b._mantissa) is Tensor:
         y, y_exponent, dims = b._mantissa, b._exponent, dims or b._stable_dims
-    elif type(b) in _SCALARS and b and dtype in _DTYPES:  # The two zeros would be one key.
-        return shortcut(operation, a, _constant(b, dtype))
+    elif type(b) in _SCALARS and b and x.dtype in _DTYPES:  # The two zeros would be one key.
+        return shortcut(operation, a, _constant(b, x.dtype))
     else:
         return None
-    if type(x) not in PLAIN_TYPES or y.dtype is not dtype:
-        return None
-    if not (x.is_cpu and y.is_cpu and _native.enabled):
+    if not (y.is_cpu and _native.enabled):
         return None
     try:
+        if planned is not x:
+            if type(x) not in PLAIN_TYPES or not x.is_cpu:
+                return None
+            layout = x.dtype, x.shape, x.stride()
         x_address, y_address = x.data_ptr(), y.data_ptr()
-        plan = _plan(operation, dtype, x.shape, x.stride(), y.shape, y.stride())
+        plan = _plan(operation, layout, y.dtype, y.shape, y.stride())
     except RuntimeError:  # It has no memory of its own, as under vmap.
         return None
     if plan is None or not (x_address and y_address):
         return None
-    run, shape, make_mantissa, make_exponent = plan
+    run, layout, make_mantissa, make_exponent = plan
     m, e = make_mantissa(), make_exponent()
     if run(
         x_address, 0 if x_exponent is None else x_exponent.data_ptr(),
@@ -118,17 +126,34 @@ def shortcut(operation: int, a: Any, b: Any) -> Any:
         m.data_ptr(), e.data_ptr(), threads(),
     ):  # fmt: skip
         return None  # It overflowed, and the long way raises the error.
+    dtype, shape, _ = layout
     usual = dtype is _default_dtype()
     made = _make(stensor, shape) if usual else _make(stensor, shape, dtype=dtype)
-    made._mantissa, made._exponent = m, e
+    made._mantissa, made._exponent, made._planned = m, e, (m, layout)
     if dims:
         keep_layout(made, (a, b))
     return made
 
 
-def operator(operation: int, name: str, reflected: bool = False) -> Callable[[Any, Any], Any]:
-    """Tensor's method of this name, past the dispatcher when nothing there has a part to play."""
+def operator(
+    operation: int | None, name: str, reflected: bool = False
+) -> Callable[[Any, Any], Any]:
+    """Tensor's method of this name.
+
+    With an `operation` it goes past the dispatcher when nothing there has a part to play.
+    """
     inherited = getattr(Tensor, name)
+
+    def the_long_way(self: Any, other: Any) -> Any:
+        jax = sys.modules.get("jax")
+        if jax is not None and isinstance(other, jax.Array):
+            raise mixed_frameworks("torch", "jax")
+        if isinstance(other, np.ndarray):  # Left to NumPy, the result would be plain floats.
+            other = torch.from_numpy(other.copy())
+        return inherited(self, other)
+
+    if operation is None:
+        return the_long_way
 
     def method(self: Any, other: Any) -> Any:
         if isinstance(other, (Tensor, float, int)) and not (
@@ -143,9 +168,6 @@ def operator(operation: int, name: str, reflected: bool = False) -> Callable[[An
             )
             if made is not None:
                 return made
-        jax = sys.modules.get("jax")
-        if jax is not None and isinstance(other, jax.Array):
-            raise mixed_frameworks("torch", "jax")
-        return inherited(self, other)
+        return the_long_way(self, other)
 
     return method

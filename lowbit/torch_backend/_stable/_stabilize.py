@@ -9,6 +9,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 from lowbit.torch_backend._stable._conversions import lifted
+from lowbit.torch_backend._stable._storage import is_float
 
 # A plain tensor from outside the function may be written to, directly or through a view, and its
 # attributes may be asked for. These calls must get the tensor itself, and not a copy.
@@ -17,7 +18,9 @@ _NEED_THE_ORIGINAL = (
     "__deepcopy__ __reduce_ex__ backward grad register_hook retain_grad size dim numel stride "
     "is_contiguous is_complex is_floating_point element_size storage_offset data_ptr numpy item "
     "tolist untyped_storage view view_as reshape flatten unflatten squeeze unsqueeze select narrow "
-    "diagonal transpose t permute movedim swapaxes unbind split chunk detach _stensor"
+    "diagonal transpose t permute movedim swapaxes unbind split chunk detach _stensor "
+    "ravel reshape_as expand expand_as broadcast_to unfold as_strided moveaxis swapdims adjoint "
+    "tensor_split hsplit vsplit dsplit real imag view_as_real view_as_complex share_memory_"
 )
 _WRITE_THE_FIRST = "__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __imod__"
 _SPARED = {
@@ -57,20 +60,64 @@ class _Lifting(TorchFunctionMode):
             return func(*args[:1], *tree_map(lifted, args[1:]), **kwargs)
         if spared == "rest":
             return func(*tree_map(lifted, args[:1]), *args[1:], **kwargs)
+        if kwargs.get("max_norm") is not None:  # An embedding, which writes to its weight.
+            return lifted(func(*args, **kwargs))
         if kwargs.get("out") is not None:
             return func(*tree_map(lifted, args), **kwargs)
         if spared == "literals" and _are_floats(args, kwargs):
             dtype = kwargs.get("dtype") or torch.get_default_dtype()
             result = lifted(func(*args, **{**kwargs, "dtype": torch.float64})).to(dtype)
         else:
-            result = func(*tree_map(lifted, args), **tree_map(lifted, kwargs))
+            operands = tree_map(lifted, args)
+            result = func(*operands, **tree_map(lifted, kwargs))
+            unchanged = is_float(result) and args and is_float(args[0]) and result is operands[0]
+            if unchanged and not kwargs.get("requires_grad"):
+                return args[0]  # As from contiguous() or to(): a write must reach the original.
         if kwargs.get("requires_grad"):
             return lifted(result.detach()).requires_grad_()
         return tree_map(lifted, result)
 
 
+def _versioned_copy(x: Any) -> Any:
+    """As `lifted`, but it counts its writes even in inference mode."""
+    if not torch.is_inference_mode_enabled():
+        return lifted(x)
+    with torch.inference_mode(False), torch.no_grad():
+        return lifted(x)
+
+
+def _write_back(original: torch.Tensor, written: torch.Tensor) -> None:
+    is_variable = original.is_leaf and original.requires_grad
+    try:
+        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_variable):
+            original.copy_(written)
+    except OverflowError:
+        raise OverflowError(
+            "the stabilized function writes to a plain tensor among its arguments, and some values "
+            f"do not fit its {original.dtype}: pass an STensor there"
+        ) from None
+
+
 def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    args, kwargs = tree_map(lifted, (args, kwargs))
+    if torch.compiler.is_compiling():  # It cannot tell which arguments were written to.
+        args, kwargs = tree_map(lifted, (args, kwargs))
+        with _Lifting():
+            result = fn(*args, **kwargs)
+        return tree_map(lifted, result)
+    copies = {}
+    for x in tree_leaves((args, kwargs)):
+        if id(x) not in copies and (copy := _versioned_copy(x)) is not x:
+            copies[id(x)] = x, copy, copy._version
+
+    def given(nest: Any) -> Any:
+        """A container without plain floats is passed as it is, so `fn` may change it."""
+        if not any(id(x) in copies for x in tree_leaves(nest)):
+            return nest
+        return tree_map(lambda x: copies[id(x)][1] if id(x) in copies else x, nest)
+
     with _Lifting():
-        result = fn(*args, **kwargs)
+        result = fn(*map(given, args), **{name: given(x) for name, x in kwargs.items()})
+    for original, copy, version in copies.values():
+        if copy._version != version and copy.shape == original.shape:
+            _write_back(original, copy)
     return tree_map(lifted, result)

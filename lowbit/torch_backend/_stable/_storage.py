@@ -35,6 +35,8 @@ class Stored(Tensor):
     """The class to make."""
     _negated = False
     """`is_neg()`, which would cost a call to `__torch_function__`."""
+    _planned: Any = None, None
+    """Mantissas that a shortcut made, and their layout, which the next then need not read."""
 
 
 def is_float(x: object) -> bool:

@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lowbit.stable import _api
-from lowbit.stable._machine import ADD, MATMUL, MULTIPLY, no_rule
+from lowbit.stable import _api, _pickling
+from lowbit.stable._machine import ADD, MATMUL, MULTIPLY, unfit_conversion
 from lowbit.stable._numbers import Number
 from lowbit.torch_backend import _backend
 from lowbit.torch_backend._stable import _leaves, _operators, _shortcuts
@@ -20,6 +20,7 @@ from lowbit.torch_backend._stable._machine import is_readable
 from lowbit.torch_backend._stable._storage import (
     PRECISION,
     Stored,
+    as_stensor,
     fitted,
     keep_layout,
     to_number,
@@ -29,15 +30,38 @@ from lowbit.torch_backend._stable._storage import (
 )
 
 _without_override = torch._C.DisableTorchFunctionSubclass
+_COERCION = "__coerce_same_metadata_as_tangent__"
+_OWN_ATTRIBUTES = {"_stable_dims", "_copied_from_a_slice", "_negated", "_planned"}
+_OWN_ATTRIBUTES |= {"_mantissa", "_exponent"}
+
+
+def _foreign(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Those that the user set, or torch, as for a Parameter."""
+    return {name: x for name, x in attributes.items() if name not in _OWN_ATTRIBUTES}
+
+
+def _as_stensor_gradient(gradient: Tensor, bits: Any, kind: Any = None) -> Any:
+    """An unused result of a compiled graph gets plain zeros, and torch asks those to convert.
+
+    So this must be a method of Tensor. None is the answer that torch assumes without one.
+    """
+    if kind is not STensor or any(bits):
+        return None
+    with torch._C.DisableTorchFunction():
+        return as_stensor(gradient)
 
 
 class STensor(_api.STensor, Stored):
     """An STensor that goes wherever a Tensor goes: see `lowbit.STensor`.
 
+    >>> import torch
+    >>> from lowbit.torch_backend import STensor
     >>> s = STensor(torch.tensor([1.0, 3.0]), torch.tensor(500.0))
     >>> torch.softmax(s.log(), 0).torch()
     tensor([0.2500, 0.7500])
     """
+
+    __module__ = "lowbit.torch_backend"  # Pickles name it.
 
     _backend = _backend.TORCH
     _copied_from_a_slice = False
@@ -48,6 +72,12 @@ class STensor(_api.STensor, Stored):
     __rmul__ = _shortcuts.operator(MULTIPLY, "__rmul__", reflected=True)
     __matmul__ = _shortcuts.operator(MATMUL, "__matmul__")
     __rmatmul__ = _shortcuts.operator(MATMUL, "__rmatmul__", reflected=True)
+    __sub__ = _shortcuts.operator(None, "__sub__")
+    __rsub__ = _shortcuts.operator(None, "__rsub__")
+    __truediv__ = _shortcuts.operator(None, "__truediv__")
+    __rtruediv__ = _shortcuts.operator(None, "__rtruediv__")
+    __pow__ = _shortcuts.operator(None, "__pow__")
+    __rpow__ = _shortcuts.operator(None, "__rpow__")
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -78,6 +108,8 @@ class STensor(_api.STensor, Stored):
 
     @staticmethod
     def __tensor_unflatten__(parts: dict[str, Tensor], bits: Any, size: Any, stride: Any) -> Any:
+        if not hasattr(Tensor, _COERCION):
+            setattr(Tensor, _COERCION, _as_stensor_gradient)
         return with_bits(wrap(parts["_mantissa"], parts["_exponent"]), *bits)
 
     def __coerce_same_metadata_as_tangent__(self, bits: Any, kind: Any = None) -> Any:
@@ -110,6 +142,10 @@ class STensor(_api.STensor, Stored):
 
     def _widest(self) -> Tensor:
         wide = torch.complex128 if self.is_complex() else torch.float64
+        if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python):
+            # torch.tensor([s, ...]) switches subclasses off, and will round these to their dtype.
+            error = unfit_conversion("torch.tensor, unlike torch.stack,", str(self.dtype))
+            return fitted(self._number(), self.dtype, error).to(wide)
         return to_plain(to_number(self.detach().cpu()), wide)
 
     def _resolved(self) -> Any:
@@ -162,7 +198,7 @@ class STensor(_api.STensor, Stored):
     @unobserved
     def numpy(self, *, force: bool = False) -> Any:
         """A copy in NumPy. It is an error if some value does not fit the dtype."""
-        plain = fitted(self._number(), self.dtype, no_rule("numpy()", str(self.dtype)))
+        plain = fitted(self._number(), self.dtype, unfit_conversion("numpy()", str(self.dtype)))
         return plain.requires_grad_(self.requires_grad).numpy(force=force)
 
     def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
@@ -179,10 +215,30 @@ class STensor(_api.STensor, Stored):
 
     @unobserved
     def __reduce_ex__(self, protocol: Any) -> Any:
-        x = self._resolved()
-        extras = {name: value for name, value in vars(self).items() if name not in vars(x)}
-        extras["_stable_dims"] = self._stable_dims
-        return _load, (_api.STORED_VERSION, x._mantissa, x._exponent, self.requires_grad, extras)
+        x = self._resolved()._number()
+        mantissa, exponent = x.real.frexp()
+        imag_exponent = None
+        if self.is_complex():
+            imag, imag_exponent = x.imag.frexp()
+            mantissa = torch.complex(mantissa, imag)
+        state = {
+            "version": _pickling.VERSION,
+            "imag_exponent": imag_exponent,
+            "stable_dims": self._stable_dims,
+            "requires_grad": self.requires_grad,
+            "attributes": _foreign(vars(self)),
+        }
+        return STensor, (mantissa.to(self.dtype, copy=True), exponent), state
+
+    @unobserved
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The constructor gave each imaginary part the exponent of its real part."""
+        _pickling.check_version(state)
+        if state["imag_exponent"] is not None:
+            self.imag.copy_(lift(self._mantissa.imag, state["imag_exponent"], ()))
+        self._stable_dims = tuple(state["stable_dims"])
+        self.requires_grad_(state["requires_grad"])
+        vars(self).update(_foreign(state["attributes"]))
 
     @unobserved
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -190,8 +246,10 @@ class STensor(_api.STensor, Stored):
             raise RuntimeError(
                 "only leaves of a graph can be deep-copied: detach the STensor first"
             )
-        load, stored = self.__reduce_ex__(None)
-        made = load(*copy.deepcopy(stored, memo))
+        x = self._resolved()
+        made = wrap(*copy.deepcopy((x._mantissa, x._exponent), memo))
+        made._stable_dims, made.requires_grad = self._stable_dims, self.requires_grad
+        vars(made).update(copy.deepcopy(_foreign(vars(self)), memo))
         made.grad = copy.deepcopy(self.grad, memo)
         return made
 
@@ -201,17 +259,4 @@ class STensor(_api.STensor, Stored):
 
 
 Stored._concrete = STensor
-
-
-def _load(version: int, m: Tensor, e: Tensor, requires_grad: bool, extras: dict[str, Any]) -> Any:
-    """Stored STensors name this function, so it must keep its place and its arguments."""
-    _api.check_stored_version(version)
-    integer = torch.int64 if m.is_complex() else torch.int32
-    if m.dtype not in PRECISION or (e.dtype, e.shape, e.stride()) != (integer, m.shape, m.stride()):
-        raise ValueError("this stored STensor is damaged: its mantissas and exponents do not match")
-    made = wrap(m, e).requires_grad_(requires_grad)
-    vars(made).update({**extras, "_mantissa": m, "_exponent": e})
-    return made
-
-
-torch.serialization.add_safe_globals([_load])
+torch.serialization.add_safe_globals([STensor])
