@@ -148,7 +148,9 @@ def test_gradients_at_a_state_that_is_never_reached_in_torch(prepare):
     assert_near(start.grad, [1, two_to(200)], 1e-5)
 
 
-@pytest.mark.parametrize("prepare", [lambda function: function, jax.jit, mapped])
+@pytest.mark.parametrize(
+    "prepare", [lambda function: function, jax.jit, pytest.param(mapped, marks=pytest.mark.whole)]
+)
 def test_gradients_at_a_state_that_is_never_reached_in_jax(prepare):
     start, transitions, emissions = map(jnp.asarray, STUCK)
 
