@@ -49,6 +49,8 @@ def find_backend(argument: str, x: object) -> Backend:
         import lowbit.numpy_backend._backend as for_numpy
 
         return for_numpy.NUMPY
+    if hasattr(x, "to_array"):
+        raise TypeError(f"{argument} must be a plain array, got {kind_of(x)}: pass its .to_array()")
     raise TypeError(
         f"{argument} must be an array of one of the known backends "
         f"({', '.join([*_BUILT_IN, *_plugins])}), got {kind_of(x)}: convert it, or add a backend "

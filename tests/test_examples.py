@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests import hub
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -17,6 +19,7 @@ def test_the_demo():
     assert "stochastic: 1.0100" in output_of("demo.py")
 
 
+@pytest.mark.whole
 def test_a_real_model_goes_to_fp8_and_back_without_bias():
     hub.require()
     lines = output_of("round_model.py").splitlines()

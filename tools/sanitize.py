@@ -25,13 +25,17 @@ SANITIZERS = {
         {"TSAN_OPTIONS": "halt_on_error=1:ignore_noninstrumented_modules=1:die_after_fork=0"},
     ),
 }
-TESTS = [
+FILES = [
     "tests/core/test_safety.py",
     "tests/rounding/test_layouts.py",
     "tests/rounding/test_packing.py",
-    "-k",
-    "not compiled and not portable",
 ]
+# XLA's pool hands over tasks where ThreadSanitizer can't see it. The core's own threads, which it
+# can see, run the same scheduling code.
+CHOSEN = {
+    "asan": ["-k", "not compiled and not portable"],
+    "tsan": ["--whole", "-k", "not compiled and not portable and not jax and not million"],
+}
 
 
 def build(name):
@@ -56,7 +60,8 @@ def main(name, *arguments):
     variables = {"LOWBIT_TEST_CORE": str(build(name)), "LD_PRELOAD": " ".join(libraries)}
     environment = {**os.environ, **options, **variables, "PYTHONPATH": ""}
     # Not captured by file descriptor, or a sanitizer's last words would be lost.
-    pytest = [sys.executable, "-m", "pytest", "-q", "--capture=sys", *(arguments or TESTS)]
+    pytest = [sys.executable, "-m", "pytest", "-q", "--capture=sys"]
+    pytest += arguments or [*FILES, *CHOSEN[name]]
     sys.exit(subprocess.run(pytest, cwd=ROOT, env=environment, check=False).returncode)
 
 

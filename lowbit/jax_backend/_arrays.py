@@ -40,3 +40,6 @@ class Arrays(Backend):
             and not isinstance(jnp.zeros(()) + 0, jax.core.Tracer)
             and [device.platform for device in x.devices()] == ["cpu"]
         )
+
+
+ARRAYS = Arrays()

@@ -54,6 +54,6 @@ def _convert(
     return convert_p.bind(x, words, conversion=conversion, aligned=aligned, native=native)
 
 
-_fused_regroup = jax.jit(_packing._regroup, static_argnums=(0, 2, 3, 4), inline=True)
+_fused_regroup = jax.jit(_packing.regroup_portably, static_argnums=(0, 2, 3, 4), inline=True)
 
 JAX = JaxBackend()

@@ -19,7 +19,7 @@ def checked_key(key: Any) -> Any:
         )
     if not isinstance(key, (jax.Array, np.ndarray)):
         return _words(as_uint64("key", key, "a JAX key"))
-    if _is_typed_key(key):
+    if is_typed_key(key):
         if key.shape != ():
             raise ValueError(
                 f"key must be one key, got shape {key.shape}: use jax.vmap to give each row its own"
@@ -53,7 +53,7 @@ def stream_words(key: Any, offset: Any) -> jax.Array:
 def _halves(value: Any) -> jax.Array:
     if value is None:
         return jnp.zeros(2, jnp.uint32)
-    if _is_typed_key(value):
+    if is_typed_key(value):
         words = jax.random.key_data(value)
         if words.shape != (2,):
             raise TypeError(
@@ -74,7 +74,7 @@ def _words(number: int) -> Any:
     return np.array([number >> 32, number & 0xFFFFFFFF], np.uint32)
 
 
-def _is_typed_key(array: Any) -> bool:
+def is_typed_key(array: Any) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 

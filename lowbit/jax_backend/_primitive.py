@@ -16,18 +16,15 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental.shard_alike import shard_alike
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from lowbit import _native
 from lowbit._conversion import Conversion
-from lowbit.jax_backend import _xla
-from lowbit.jax_backend._arrays import Arrays
+from lowbit.jax_backend import _keys, _xla
+from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.rounding import _portable
 from lowbit.rounding._stream import Stream, row_major
-
-_ARRAYS = Arrays()
 
 convert_p = Primitive("lowbit_convert")
 
@@ -43,7 +40,7 @@ _jitted = jax.jit(convert_p.bind, static_argnames=("conversion", "aligned", "nat
 
 @convert_p.def_abstract_eval
 def _result_type(x: Any, words: Any, *, conversion: Conversion, **_: Any) -> Any:
-    return x.update(dtype=np.dtype(_ARRAYS.dtype(conversion.result)), weak_type=False)
+    return x.update(dtype=np.dtype(ARRAYS.dtype(conversion.result)), weak_type=False)
 
 
 def _jvp(primals: Any, tangents: Any, *, conversion: Conversion, **params: Any) -> Any:
@@ -61,7 +58,7 @@ def _batch(operands: Any, axes: Any, **params: Any) -> tuple[Any, int]:
 
 
 def _custom_call(conversion: Conversion, x: Any, words: Any) -> Any:
-    result = jax.ShapeDtypeStruct(x.shape, _ARRAYS.dtype(conversion.result))
+    result = jax.ShapeDtypeStruct(x.shape, ARRAYS.dtype(conversion.result))
     described = np.array(_native.words(conversion), np.int32)
     return _xla.call("lowbit_convert", [result], x, words, conversion=described)[0]
 
@@ -72,14 +69,20 @@ def _array_operations(
     stream = None
     if conversion.reads_stream():
         strides = row_major(x.shape[words.ndim - 1 :])
-        stream = Stream(_ARRAYS.bitcast(words, jnp.int32), strides, aligned)
-    result = _portable.convert(_ARRAYS, conversion, x, stream, shards)
+        stream = Stream(ARRAYS.bitcast(words, jnp.int32), strides, aligned)
+    result = _portable.convert(ARRAYS, conversion, x, stream, shards)
     if conversion.operation == "random_bits" and shards > 1:  # Nothing else ties it to `x`.
-        return shard_alike(result, x)[0]
+        return result + _zeros_that_depend_on(x)
     return result
 
 
-def _shards(context: Any) -> int:
+def _zeros_that_depend_on(x: Any) -> Any:
+    """The sharding spreads through these, as the compiler does not see that they are all 0."""
+    numbers = jax.random.key_data(x)[..., 0] if _keys.is_typed_key(x) else jnp.real(x)
+    return ((numbers > 1) & (numbers < 1)).astype(jnp.int32)
+
+
+def shard_count(context: Any) -> int:
     """Among how many devices XLA may yet split the operands."""
     axes = context.module_context.axis_context
     if hasattr(axes, "mesh"):  # Inside shard_map.
@@ -90,7 +93,7 @@ def _shards(context: Any) -> int:
 
 def may_call_core(context: Any) -> bool:
     exported = context.module_context.lowering_parameters.for_export
-    return _shards(context) == 1 and not exported and _xla.handlers_available()
+    return shard_count(context) == 1 and not exported and _xla.handlers_available()
 
 
 def _lower(
@@ -99,13 +102,13 @@ def _lower(
     if cpu and native and may_call_core(context):
         path: Any = _custom_call
     else:
-        path = functools.partial(_array_operations, aligned=aligned, shards=_shards(context))
+        path = functools.partial(_array_operations, aligned=aligned, shards=shard_count(context))
 
     def converted(x: Any, words: Any) -> Any:
         if conversion.result != "float4_e2m1fn":
             return path(conversion, x, words)
         codes = path(conversion._replace(result="uint8"), x, words)  # XLA packs 4-bit buffers.
-        return _ARRAYS.bitcast(codes.astype(jnp.uint4), jnp.float4_e2m1fn)
+        return ARRAYS.bitcast(codes.astype(jnp.uint4), jnp.float4_e2m1fn)
 
     return mlir.lower_fun(converted, multiple_results=False)(context, *operands)
 

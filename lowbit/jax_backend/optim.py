@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from lowbit import _extras, rounding
 from lowbit._arguments import as_uint64
 from lowbit.jax_backend import _keys
-from lowbit.jax_backend._primitive import _ARRAYS
+from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.optimizers import _rounding
 
 __all__ = ["adamw", "apply_updates"]
@@ -147,7 +147,7 @@ def _written(key: Any, path: Any, step: Any, gradient: Any, parameter: Any, *mom
 def _rounded(x: Any, random: Any, dtype: Any, write: int) -> Any:
     if not _is_narrow(dtype):
         return x.astype(dtype)
-    return _rounding.rounded(_ARRAYS, x.astype(jnp.float32), dtype.name, random, write)
+    return _rounding.rounded(ARRAYS, x.astype(jnp.float32), dtype.name, random, write)
 
 
 @_rounded.defjvp
@@ -157,8 +157,8 @@ def _(dtype: Any, write: int, primals: Any, tangents: Any) -> Any:
 
 @jax.jit
 def _step_key(seed: Any, count: Any) -> Any:
-    words = _ARRAYS.bitcast(_keys.stream_words(seed, count), jnp.int32)
-    return _ARRAYS.bitcast(jnp.stack(_rounding.step_key(words[:2], words[2:])), jnp.uint32)
+    words = ARRAYS.bitcast(_keys.stream_words(seed, count), jnp.int32)
+    return ARRAYS.bitcast(jnp.stack(_rounding.step_key(words[:2], words[2:])), jnp.uint32)
 
 
 def _offset(path: Any) -> int:

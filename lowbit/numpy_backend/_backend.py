@@ -13,7 +13,7 @@ from lowbit._conversion import Conversion, Regrouping
 from lowbit.backend import Backend
 from lowbit.rounding import _portable
 
-_THREADS = _core.Threads.new(_native.own_thread_count())
+THREADS = _core.Threads.new(_native.own_thread_count())
 
 
 def _namespace() -> Any:
@@ -57,8 +57,8 @@ class NumpyBackend(Backend):
         if _native.enabled:
             stream = np.array([key, offset], np.uint64)
             _native.compiled(conversion).run(
-                x.shape, _address(x), x.strides, _address(result), result.strides,
-                True, out is None, _address(stream), (), (), _THREADS,
+                x.shape, address_of(x), x.strides, address_of(result), result.strides,
+                True, out is None, address_of(stream), (), (), THREADS,
             )  # fmt: skip
         else:
             x = x.copy() if np.may_share_memory(x, result) else x
@@ -71,7 +71,7 @@ class NumpyBackend(Backend):
             return NotImplemented
         fields = np.ascontiguousarray(fields)
         result = np.empty((*fields.shape[:-1], regrouping.length), np.uint8)
-        _native.regroup(regrouping, fields.shape, _address(fields), _address(result), _THREADS)
+        _native.regroup(regrouping, fields.shape, address_of(fields), address_of(result), THREADS)
         return result
 
     def _overflow(self) -> Any:
@@ -93,7 +93,7 @@ def _check_writeable(out: Any) -> None:
     check_no_self_overlap(out.shape, out.strides, out.itemsize)
 
 
-def _address(array: Any) -> int:
+def address_of(array: Any) -> int:
     return array.ctypes.data
 
 

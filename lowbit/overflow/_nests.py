@@ -41,6 +41,10 @@ def leaves(nest: Any) -> list[Any]:
     """
     if _is_leaf(nest):
         return [nest]
+    if type(nest) in (list, tuple, dict):  # The usual nest, in steps that any torch can compile.
+        values = list(nest.values() if type(nest) is dict else nest)
+        if all([_is_leaf(value) for value in values]):  # noqa: C419
+            return values
     return [
         value
         for value, in_callable in _visit(nest, for_values=True)

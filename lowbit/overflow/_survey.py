@@ -70,7 +70,7 @@ def portably(backend: Backend, x: Any, edges: Sequence[int]) -> Any:
         magnitude = xp.where(codes == 0x80, 0xFF, magnitude)
 
     def count(chosen: Any) -> Any:
-        return xp.astype(xp.count_nonzero(chosen), word)
+        return xp.astype(xp.asarray(xp.count_nonzero(chosen)), word)
 
     top = fmt._max_code
     inf = magnitude == (top + 1 if fmt.has_inf else -1)

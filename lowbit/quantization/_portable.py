@@ -15,7 +15,7 @@ from lowbit.quantization import _float32 as f32
 from lowbit.quantization._float32 import INF, MAGNITUDE, MIN_NORMAL, NAN, SIGN
 from lowbit.quantization._plan import Plan, codes_shape, part_types, scales_shape
 from lowbit.quantization._scheme import FP32, Scheme
-from lowbit.rounding._packing import _regroup
+from lowbit.rounding._packing import regroup_portably
 from lowbit.rounding._portable import CHUNK
 from lowbit.rounding._stream import Stream, random_bits, row_major
 
@@ -62,7 +62,7 @@ def dequantize(backend: Backend, plan: Plan, parts: Sequence[Any], shape: Sequen
 
     def decode(codes: Any, scales: Any, _: int) -> Any:
         if fmt.bits < 8:
-            codes = _regroup(backend, codes, 8, fmt.bits, full[-1])
+            codes = regroup_portably(backend, codes, 8, fmt.bits, full[-1])
         values = f32.multiply(backend, f32.decode(backend, codes, fmt), scales)
         for factor in global_scale:
             factor = backend.bitcast(factor, xp.int32)
@@ -161,7 +161,7 @@ def _codes(backend: Backend, plan: Plan, x: Any, divisors: Any, random: Any) -> 
     codes = f32.encode(backend, plan.elements, quotients, random)
     if fmt.bits >= 8:
         return codes
-    return _regroup(backend, codes, fmt.bits, 8, codes_shape(plan.scheme, x.shape)[-1])
+    return regroup_portably(backend, codes, fmt.bits, 8, codes_shape(plan.scheme, x.shape)[-1])
 
 
 def _by_rows(

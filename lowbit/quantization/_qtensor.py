@@ -14,7 +14,7 @@ from lowbit.quantization import _plan, _portable
 from lowbit.quantization._plan import Plan
 from lowbit.quantization._scheme import Scheme, as_scheme, from_spec
 from lowbit.rounding import decode
-from lowbit.rounding._api import _result_dtype
+from lowbit.rounding._api import result_dtype
 
 Array = TypeVar("Array")
 
@@ -267,9 +267,12 @@ def padding_of(scheme: Scheme, shape: Sequence[int]) -> int:
     bits = scheme.element.bits
     if bits >= 8:
         return 0
-    spare = -shape[-1] * bits % 8 // bits
+    spare = (shape[-1] * bits + 7) // 8 * 8 // bits - shape[-1]
     # A plain int, even where the shape is symbolic.
-    return next(count for count in range(8) if count == spare)
+    for count in range(7):
+        if count == spare:
+            return count
+    return 7
 
 
 def _is_size(size: Any) -> bool:
@@ -285,7 +288,7 @@ def _as_codes(backend: Backend, array: Any, fmt: Format) -> Any:
 
 
 def _float_name(backend: Backend, dtype: Any) -> str:
-    name = _result_dtype(backend, dtype)
+    name = result_dtype(backend, dtype)
     if name not in FLOAT_DTYPES:
         raise TypeError(f"dtype must be bfloat16, float16, float32 or float64, got {name}")
     return name

@@ -75,7 +75,7 @@ def decode(codes: Array, fmt: Any, *, dtype: Any = None, out: Array | None = Non
     fmt = _checks.narrow_format("fmt", fmt)
     source = _checks.codes_dtype(backend, "codes", codes, fmt)
     if dtype is not None:
-        result = _result_dtype(backend, dtype)
+        result = result_dtype(backend, dtype)
         if result not in FLOAT_DTYPES:
             raise TypeError(f"dtype must be bfloat16, float16, float32 or float64, got {result}")
     elif backend.mutable and out is not None and backend.owns(out):
@@ -192,7 +192,7 @@ def undo_int8_fp8(fp8_tensor: Array, n_mantissa: int, out: Array | None = None) 
     backend = find_backend("fp8_tensor", fp8_tensor)
     fmt = _fp8_format(n_mantissa)
     source = _checks.codes_dtype(backend, "fp8_tensor", fp8_tensor, fmt)
-    conversion = Conversion("decode", fmt, source, _result_dtype(backend, "bfloat16"))
+    conversion = Conversion("decode", fmt, source, result_dtype(backend, "bfloat16"))
     return _run(backend, conversion, fp8_tensor, None, 0, out)
 
 
@@ -204,7 +204,7 @@ def _fp8_format(n_mantissa: Any) -> Format:
     raise ValueError(f"n_mantissa must be from 1 to 5 (3 is E4M3, 2 is E5M2), got {n_mantissa}")
 
 
-def _result_dtype(backend: Backend, dtype: Any) -> str:
+def result_dtype(backend: Backend, dtype: Any) -> str:
     fmt = dtype if isinstance(dtype, Format) else _BY_NAME.get(_name_of(dtype) or "")
     if fmt is not None:
         name = _DTYPE_NAMES.get(fmt._spec, fmt.name)

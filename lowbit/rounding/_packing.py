@@ -30,7 +30,7 @@ def pack(codes: Array, fmt: Any) -> Array:
             f"codes must be below {2**fmt.bits} for {fmt.name}, got {_largest(backend, codes)}: "
             "encode them in this format, and pack them only once"
         )
-    return _run(backend, Regrouping(fmt.bits, 8, _bytes_for(length, fmt)), codes)
+    return regroup(backend, Regrouping(fmt.bits, 8, _bytes_for(length, fmt)), codes)
 
 
 def unpack(packed: Array, fmt: Any, size: int | None = None) -> Array:
@@ -51,7 +51,7 @@ def unpack(packed: Array, fmt: Any, size: int | None = None) -> Array:
             f"{max(0, (length - 1) * 8 // fmt.bits + 1)} to {length * 8 // fmt.bits} codes of "
             f"{fmt.name}: pass the length that the rows had before packing"
         )
-    return _run(backend, Regrouping(8, fmt.bits, size), packed)
+    return regroup(backend, Regrouping(8, fmt.bits, size), packed)
 
 
 def _checked(argument: str, array: Any, fmt: Any) -> tuple[Backend, Format, int]:
@@ -73,15 +73,15 @@ def _bytes_for(count: int, fmt: Format) -> int:
     return (count * fmt.bits + 7) // 8
 
 
-def _run(backend: Backend, regrouping: Regrouping, fields: Any) -> Any:
+def regroup(backend: Backend, regrouping: Regrouping, fields: Any) -> Any:
     if regrouping.width != regrouping.new_width:
         result = backend._regroup(regrouping, fields)
         if result is not NotImplemented:
             return result
-    return _regroup(backend, fields, *regrouping)
+    return regroup_portably(backend, fields, *regrouping)
 
 
-def _regroup(backend: Backend, fields: Any, width: int, new_width: int, count: int) -> Any:
+def regroup_portably(backend: Backend, fields: Any, width: int, new_width: int, count: int) -> Any:
     """Reads rows of `width`-bit fields as one bit stream, and cuts `count` new fields from each."""
     xp = backend.xp
     group = width  # The fewest bits that are whole fields of both kinds.

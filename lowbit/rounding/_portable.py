@@ -35,7 +35,7 @@ def convert_into(
     backend: Backend, conversion: Conversion, x: Any, stream: Stream | None, out: Any
 ) -> None:
     """Converts `x` a chunk at a time. `out` lies exactly on `x`, or does not overlap it."""
-    for box in _boxes(x.shape):
+    for box in boxes(x.shape):
         part = None if stream is None else _stream_of_box(stream, box)
         out[(*box, ...)] = convert(backend, conversion, x[(*box, ...)], part)
 
@@ -70,7 +70,7 @@ def convert_for_plugin(
     return out
 
 
-def _boxes(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+def boxes(shape: Sequence[int]) -> Iterator[tuple[slice, ...]]:
     """Slices of the leading axes that cover an array in pieces of at most CHUNK elements."""
     if math.prod(shape) <= CHUNK:
         yield ()

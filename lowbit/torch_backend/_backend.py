@@ -13,9 +13,9 @@ from lowbit.torch_backend._tensors import Tensors
 
 class TorchBackend(Tensors):
     def _convert(self, conversion: Conversion, x: Any, key: Any, offset: Any, out: Any) -> Any:
-        _check_dense("the input", x)
+        check_dense("the input", x)
         if out is not None:
-            _check_dense("out", out)
+            check_dense("out", out)
             _gradients.check_out(out, conversion.has_gradient() and x.requires_grad)
         result = _eager.convert(conversion, x, key, offset, out)
         if result is not NotImplemented:
@@ -26,7 +26,7 @@ class TorchBackend(Tensors):
         return _ops.call(conversion, x, stream, [], out)
 
     def _regroup(self, regrouping: Regrouping, fields: Any) -> Any:
-        _check_dense("the input", fields)
+        check_dense("the input", fields)
         if _distributed.is_dtensor(fields):
             return _distributed.regroup(self, regrouping, fields)
         return _eager.regroup(regrouping, fields)
@@ -47,7 +47,7 @@ class TorchBackend(Tensors):
         return _quantization
 
 
-def _check_dense(name: str, tensor: torch.Tensor) -> None:
+def check_dense(name: str, tensor: torch.Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_nested:
         kind = "nested" if tensor.is_nested else tensor.layout
         raise TypeError(f"{name} must be a dense tensor, got a {kind} one: convert it first")

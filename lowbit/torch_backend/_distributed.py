@@ -66,7 +66,7 @@ def regroup(backend: Backend, regrouping: Regrouping, x: Any) -> Any:
     ):
         whole = [Replicate() if axis in cutting else each for axis, each in enumerate(placements)]
         x, parts = x.redistribute(mesh, whole), 1
-    local = _packing._run(backend, Regrouping(width, new_width, length // parts), x.to_local())
+    local = _packing.regroup(backend, Regrouping(width, new_width, length // parts), x.to_local())
     shape = torch.Size((*x.shape[:-1], length))
     result = DTensor.from_local(local, mesh, x.placements, shape=shape, stride=row_major(shape))
     return result.redistribute(mesh, placements)

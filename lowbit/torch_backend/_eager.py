@@ -13,7 +13,7 @@ from lowbit._conversion import Conversion, Regrouping
 from lowbit.torch_backend import _gradients, _kernels, _keys
 from lowbit.torch_backend._tensors import is_traced
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 
 def is_unobserved() -> bool:
@@ -29,7 +29,7 @@ def is_unobserved() -> bool:
 def is_plain(x: torch.Tensor) -> bool:
     """Whether the dense tensor `x` is just its elements, one after another in the CPU's memory."""
     return (
-        type(x) in _PLAIN
+        type(x) in PLAIN_TYPES
         and x.is_cpu
         and x.is_contiguous()
         and not x.is_neg()

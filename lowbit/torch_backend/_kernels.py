@@ -14,9 +14,7 @@ from lowbit._conversion import Conversion
 from lowbit.rounding import _checks, _portable
 from lowbit.rounding._stream import BLOCK, Stream, row_major
 from lowbit.torch_backend import _triton
-from lowbit.torch_backend._tensors import Tensors
-
-_TENSORS = Tensors()
+from lowbit.torch_backend._tensors import TENSORS
 
 
 def _torch_pool() -> _core.Threads | None:
@@ -38,10 +36,10 @@ def threads() -> _core.Threads:
 def parsed(text: str) -> tuple[Conversion, _core.Conversion, torch.dtype | None, torch.dtype]:
     """The conversion, the core's form of it, the dtype it reads (if any) and the one it writes."""
     conversion = Conversion.from_text(text)
-    result = _TENSORS.dtype(conversion.result)
+    result = TENSORS.dtype(conversion.result)
     if result is None:
         raise ValueError(f"{text!r} gives {conversion.result}, which torch does not have")
-    source = None if conversion.operation == "random_bits" else _TENSORS.dtype(conversion.source)
+    source = None if conversion.operation == "random_bits" else TENSORS.dtype(conversion.source)
     return conversion, _native.compiled(conversion), source, result
 
 
@@ -104,7 +102,7 @@ def check_out(
     out: torch.Tensor,
 ) -> None:
     check(x, text, stream, index_strides)
-    _checks.out(_TENSORS, out, x, parsed(text)[0].result)
+    _checks.out(TENSORS, out, x, parsed(text)[0].result)
 
 
 def check_storage(name: str, tensor: torch.Tensor) -> None:
@@ -160,7 +158,7 @@ def _write_portably(
         halves = torch.stack([stream >> 32, stream], dim=-1).to(torch.int32)
         strides = tuple(index_strides) or row_major(x.shape[stream.ndim - 1 :])
         place = Stream(halves.flatten(-2).to(x.device), strides, aligned)
-    _portable.convert_into(_TENSORS, conversion, x, place, out)
+    _portable.convert_into(TENSORS, conversion, x, place, out)
 
 
 def _clobbers(out: torch.Tensor, x: torch.Tensor) -> bool:

@@ -17,9 +17,9 @@ LIBRARY = torch.library.Library("lowbit", "FRAGMENT")
 # `stream` holds a (key, offset) for each example, which the first axes of `x` count under vmap.
 # `index_strides`, unless empty, place the other axes in a larger array of which `x` is a shard.
 _ARGUMENTS = "Tensor x, str conversion, Tensor? stream, SymInt[] index_strides"
-_TAGS = (torch.Tag.pt2_compliant_tag,)
-LIBRARY.define(f"_convert({_ARGUMENTS}) -> Tensor", tags=_TAGS)
-LIBRARY.define(f"_convert_out({_ARGUMENTS}, Tensor(a!) out) -> ()", tags=_TAGS)
+TAGS = (torch.Tag.pt2_compliant_tag,)
+LIBRARY.define(f"_convert({_ARGUMENTS}) -> Tensor", tags=TAGS)
+LIBRARY.define(f"_convert_out({_ARGUMENTS}, Tensor(a!) out) -> ()", tags=TAGS)
 LIBRARY.impl("_convert", _kernels.convert, "CompositeExplicitAutograd")
 LIBRARY.impl("_convert", _gradients.autograd_kernel, "Autograd", with_keyset=True)
 LIBRARY.impl("_convert_out", _kernels.convert_out, "CompositeExplicitAutograd")
@@ -32,7 +32,7 @@ def _int64_scalar(value: int) -> torch.Tensor:
 
 
 # Opaque to Inductor, whose kernels can't take a symbolic key of 2**63 or more to subtract 2**64.
-LIBRARY.define("_int64_scalar(SymInt value) -> Tensor", tags=_TAGS)
+LIBRARY.define("_int64_scalar(SymInt value) -> Tensor", tags=TAGS)
 LIBRARY.impl("_int64_scalar", _int64_scalar, "CompositeExplicitAutograd")
 torch.library.register_fake("lowbit::_int64_scalar", _int64_scalar, lib=LIBRARY)
 int64_scalar = torch.ops.lowbit._int64_scalar.default

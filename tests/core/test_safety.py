@@ -112,8 +112,10 @@ def test_flush_to_zero(kernels):
     assert got == right
 
 
-def test_many_python_threads(monkeypatch):
-    monkeypatch.setattr("lowbit.torch_backend._kernels._POOL", None)  # Threads that TSan can see.
+@pytest.mark.parametrize("threads", ["torch's", pytest.param("own", marks=pytest.mark.whole)])
+def test_many_python_threads(threads, monkeypatch):
+    if threads == "own":  # As before torch 2.10.
+        monkeypatch.setattr("lowbit.torch_backend._kernels._POOL", None)
     right = digests([SHAPES[-1], LARGE])
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         for got in pool.map(digests, [SHAPES[-1:]] * 6 + [[LARGE]] * 2):

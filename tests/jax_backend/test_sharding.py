@@ -41,6 +41,7 @@ def check_the_other_functions(mesh):
             (jax.jit(jax.grad(lambda x: (round_to(x, 1) ** 2).sum())), x),
             (lambda x: lowbit.cast(x, "bf16", rounding="stochastic", key=2), x),
             (lambda x: lowbit.random_bits(x, key=3), x),
+            (lambda codes: lowbit.random_bits(codes, key=3), codes),
             (lambda codes: lowbit.decode(codes, "e2m3"), codes),
             (lambda codes: lowbit.pack(codes, "e2m3"), codes),
             (lambda packed: lowbit.unpack(packed, "e2m3"), lowbit.pack(codes, "e2m3")),
@@ -61,7 +62,7 @@ def check_shard_map(mesh):
 def check_everything():
     assert jax.device_count() == 4
     for kind in (AxisType.Auto, AxisType.Explicit):
-        mesh = jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
+        mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(kind, kind))
         check_rounding(mesh)
         check_the_other_functions(mesh)
         check_shard_map(mesh)

@@ -13,6 +13,7 @@ from jax.sharding import PartitionSpec as P
 
 import lowbit
 from lowbit.jax_backend.optim import adamw, apply_updates
+from tests import versions
 from tests.optimizers import reference
 from tests.optimizers.reference import BF16, problem
 from tests.processes import run_with_four_jax_devices
@@ -149,6 +150,7 @@ def test_adamw_does_not_stall_inside_optax(wrap, apply):
 def test_flax_needs_no_other_change():
     from flax import nnx
 
+    versions.require("flax", (0, 11))
     layer = nnx.Linear(
         64, 64, kernel_init=nnx.initializers.ones, param_dtype=BF16, rngs=nnx.Rngs(0)
     )

@@ -38,19 +38,22 @@ def check_ddp():
 
 
 def check_fsdp(mesh):
-    """Both processes see the same batch, so their mean gradient is that of one."""
+    """Given the same gradients, the shards get the bytes that the whole does."""
     for kind, dtype in [(AdamW, torch.bfloat16), (AdamW, torch.float16), (SGD, torch.bfloat16)]:
         alone, sharded, resumed = model(dtype), model(dtype), model(dtype)
         for net in (sharded, resumed):
             fully_shard(net, mesh=mesh)
         optimizer = kind(sharded.parameters(), 1e-2, seed=3)
-        train(alone, kind(alone.parameters(), 1e-2, seed=3), 6)
-        train(sharded, optimizer, 3)
+        twin = kind(alone.parameters(), 1e-2, seed=3)
+        for _ in range(3):
+            train(sharded, optimizer, 1)
+            for weight, shard in zip(alone.parameters(), sharded.parameters()):
+                weight.grad = shard.grad.full_tensor()
+            twin.step()
+        assert_identical(whole(sharded), [*alone.parameters()])
         folder = os.path.join(os.environ["CHECKPOINTS"], f"{kind.__name__}-{dtype}")
         checkpoint.save(dict(zip("mo", get_state_dict(sharded, optimizer))), checkpoint_id=folder)
         train(sharded, optimizer, 3)
-        if dtype == torch.bfloat16:  # FSDP halves float16 gradients first, which rounds small ones.
-            assert_identical(whole(sharded), [*alone.parameters()])
 
         optimizer = kind(resumed.parameters(), 1e-2)
         state = dict(zip("mo", get_state_dict(resumed, optimizer)))

@@ -13,12 +13,15 @@ from hypothesis import strategies as st
 
 from lowbit import flush_subnormals, safe_norm, safe_sum, safe_var
 from lowbit.formats import _BY_DTYPE
+from tests import versions
 from tests.frameworks import dtype_of
 
 MAX = float(np.finfo(np.float32).max)
 
 
 def test_float16_sums_and_squares(framework):
+    if framework.traced and framework.name == "torch":
+        versions.require("torch", (2, 13))
     x = np.random.default_rng(0).normal(25, 1, 10_000).astype(np.float16)
     total, variance, norm = framework.run(
         lambda x: tuple(f(x)[None] for f in (safe_sum, safe_var, safe_norm)), x

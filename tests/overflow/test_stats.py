@@ -12,6 +12,7 @@ from hypothesis.extra import numpy as arrays
 
 import lowbit
 from lowbit.formats import _BY_DTYPE
+from tests import versions
 from tests.frameworks import FRAMEWORKS, dtype_of
 
 NARROW = [name for name, fmt in _BY_DTYPE.items() if fmt.bits <= 16]
@@ -73,6 +74,8 @@ def test_each_code_alone(dtype):
 
 
 def test_frameworks_agree_with_the_oracle(framework, sample):
+    if framework.traced and framework.name == "torch":
+        versions.require("torch", (2, 13))
     for dtype in sample(COMMON, 1) if framework.traced else COMMON:
         x = codes(dtype)
         fields = framework.run(lambda x: tuple(f[None] for f in lowbit.tensor_stats(x, "e5m2")), x)
@@ -139,6 +142,7 @@ def test_vmap_and_grad():
     import jax
     import torch
 
+    versions.require("torch", (2, 13))
     x = np.float32([[1, np.inf, 3], [np.nan, -2, 0]])
     for vmap, array in ((jax.vmap, jax.numpy.array), (torch.vmap, torch.tensor)):
         nan, absmax = vmap(lambda row: lowbit.tensor_stats(row)[:4:3], 1)(array(x))

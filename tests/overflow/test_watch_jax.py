@@ -13,6 +13,7 @@ from flax import nnx
 from jax import lax
 
 from lowbit import watch
+from tests import versions
 from tests.overflow.watching import line_of, listed
 from tests.processes import run_with_four_jax_devices
 
@@ -324,6 +325,7 @@ def train_step(model, optimizer, x):
 
 
 def test_nnx_modules_are_named_and_keep_their_state():
+    versions.require("flax", (0, 11))
     x, call = half(np.arange(8).reshape(2, 4)), Tower.__call__
     assert watch(Tower(300))(x)[1].first.module == "Tower/layers/1"
     assert Tower.__call__ is call
@@ -344,6 +346,7 @@ def test_an_nnx_model_that_the_function_holds():
     assert watch(lambda: model(x))()[1].first.module == "Tower/layers/1"
     assert model.norm.mean[...].tolist() == pytest.approx([0.02, 0.03, 0.04, 0.05], rel=0.01)
     model.layers[0].bias[...] *= jnp.nan
+    versions.require("flax", (0, 11))
     assert watch(lambda: model(x))()[1].first.detail.startswith("model.layers")
 
 

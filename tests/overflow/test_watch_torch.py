@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 from lowbit import watch
 from lowbit.torch_backend import watching
+from tests import versions
 from tests.overflow.networks import Net, half, linear
 from tests.overflow.watching import line_of, listed
 
@@ -149,6 +150,7 @@ def test_names_survive_an_exception_that_is_caught():
     assert report.first.module == ""
 
 
+@pytest.mark.skipif(sys.version_info < (3, 11), reason="it gives hot functions caches as it goes")
 def test_memory_does_not_grow_with_the_steps():
     net, sizes = Net().half(), []
     with watching(net) as report:
@@ -349,6 +351,8 @@ def test_other_threads_are_not_watched():
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("fits", [None, "fp16"])
 def test_unusual_tensors_and_operators(fits, isa):
+    versions.require("torch", (2, 13))
+
     def program(x):
         nested = torch.nested.nested_tensor([x, x[:1]]) * 2
         jagged = torch.nested.nested_tensor([x, x[:1]], layout=torch.jagged) * 2

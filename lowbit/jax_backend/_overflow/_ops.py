@@ -18,12 +18,10 @@ from jax.interpreters import batching, mlir
 
 from lowbit import _native
 from lowbit.jax_backend import _xla
-from lowbit.jax_backend._arrays import Arrays
+from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.jax_backend._primitive import may_call_core
 from lowbit.overflow import _detect, _survey
 from lowbit.overflow._native import question
-
-_ARRAYS = Arrays()
 
 survey_p = Primitive("lowbit_survey")
 
@@ -84,7 +82,7 @@ _jitted = jax.jit(survey_p.bind, static_argnames=("edges", "examples", "native")
 
 
 def _array_operations(x: Any, edges: tuple[int, ...], examples: int) -> Any:
-    function = functools.partial(_survey.portably, _ARRAYS, edges=edges)
+    function = functools.partial(_survey.portably, ARRAYS, edges=edges)
     for _ in range(examples):
         function = jax.vmap(function)
     return function(x)
@@ -107,7 +105,7 @@ def _custom_call(x: Any, edges: tuple[int, ...], examples: int) -> Any:
     fields = np.array(question(x.dtype.name, edges), np.int64)
     result = jax.ShapeDtypeStruct((*x.shape[:examples], _survey.EDGES + len(edges)), word())
     if x.dtype == jnp.float4_e2m1fn:  # XLA packs 4-bit buffers.
-        x = _survey.codes_of(_ARRAYS, x)
+        x = _survey.codes_of(ARRAYS, x)
     return _xla.call("lowbit_survey", [result], x, question=fields)[0]
 
 

@@ -16,7 +16,8 @@ from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
 from lowbit.jax_backend import _xla
-from lowbit.jax_backend._primitive import _ARRAYS, _shards, may_call_core
+from lowbit.jax_backend._arrays import ARRAYS
+from lowbit.jax_backend._primitive import may_call_core, shard_count
 from lowbit.quantization import _native, _plan, _portable
 from lowbit.quantization._plan import Plan, Shape
 from lowbit.rounding._stream import Stream, row_major
@@ -40,8 +41,8 @@ def _quantize_in_core(x: Any, words: Any, *, plan: Plan) -> list[Any]:
 def _quantize_portably(x: Any, words: Any, *, plan: Plan, shards: int) -> list[Any]:
     examples, stream = words.ndim - 1, None
     if plan.reads_stream():
-        stream = Stream(_ARRAYS.bitcast(words, jnp.int32), row_major(x.shape[examples:]), True)
-    return _portable.quantize(_ARRAYS, plan, x, stream, examples, shards)
+        stream = Stream(ARRAYS.bitcast(words, jnp.int32), row_major(x.shape[examples:]), True)
+    return _portable.quantize(ARRAYS, plan, x, stream, examples, shards)
 
 
 def _value_types(*_: Any, plan: Plan, shape: Shape) -> _Types:
@@ -55,11 +56,11 @@ def _dequantize_in_core(*parts: Any, plan: Plan, shape: Shape) -> list[Any]:
 
 
 def _dequantize_portably(*parts: Any, plan: Plan, shape: Shape, shards: int) -> list[Any]:
-    return [_portable.dequantize(_ARRAYS, plan, parts, shape)]
+    return [_portable.dequantize(ARRAYS, plan, parts, shape)]
 
 
 def _custom_call(name: str, types: _Types, plan: Plan, grid: Shape, *operands: Any) -> list[Any]:
-    results = [jax.ShapeDtypeStruct(shape, _ARRAYS.dtype(dtype)) for shape, dtype in types]
+    results = [jax.ShapeDtypeStruct(shape, ARRAYS.dtype(dtype)) for shape, dtype in types]
     words, sizes = np.array(_native.words(plan), np.int32), np.array(grid, np.int64)
     return _xla.call(name, results, *operands, plan=words, grid=sizes)
 
@@ -85,7 +86,7 @@ def _define(
         whole = NamedSharding(first.sharding.mesh, PartitionSpec())
         return [
             first.update(
-                shape=shape, dtype=np.dtype(_ARRAYS.dtype(dtype)), weak_type=False, sharding=whole
+                shape=shape, dtype=np.dtype(ARRAYS.dtype(dtype)), weak_type=False, sharding=whole
             )
             for shape, dtype in types(first, *rest, **params)
         ]
@@ -102,7 +103,7 @@ def _define(
         return results, [0] * len(results)
 
     def lower(context: Any, *operands: Any, cpu: bool, native: bool, **params: Any) -> Any:
-        path = functools.partial(portably, shards=_shards(context), **params)
+        path = functools.partial(portably, shards=shard_count(context), **params)
         if cpu and native and may_call_core(context) and 0 not in context.avals_in[0].shape:
             path = functools.partial(in_core, **params)
         return mlir.lower_fun(path, multiple_results=True)(context, *operands)

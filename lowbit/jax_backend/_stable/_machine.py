@@ -11,7 +11,6 @@ import jax.scipy.special
 import numpy as np
 from jax import lax
 
-from lowbit.jax_backend._arrays import Arrays
 from lowbit.stable._machine import MATMUL, TO_PLAIN, Machine, State
 from lowbit.stable._numbers import Complex, Number, Real
 from lowbit.stable._portable import Parts
@@ -54,7 +53,7 @@ class JaxMachine(Machine):
     special = jax.scipy.special
 
     def __init__(self, in_core: bool) -> None:
-        super().__init__(Arrays())
+        super().__init__(ARRAYS)
         self.in_core = in_core
 
     def native(self, operation: int, a: Parts, b: Parts | None) -> Parts | None:

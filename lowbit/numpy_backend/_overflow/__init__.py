@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from lowbit import _native
-from lowbit.numpy_backend._backend import _THREADS, NUMPY
+from lowbit.numpy_backend._backend import NUMPY, THREADS
 from lowbit.overflow import _survey
 from lowbit.overflow._native import compiled
 
@@ -22,7 +22,7 @@ def words_if_known(x: Any, edges: tuple[int, ...]) -> list[int]:
     dtype, x = NUMPY.dtype_name(x), np.asarray(x)
     if not _native.enabled:
         return _survey.portably(NUMPY, x, edges).tolist()
-    return compiled(dtype, edges).run(x.ctypes.data, x.shape, x.strides, True, _THREADS)
+    return compiled(dtype, edges).run(x.ctypes.data, x.shape, x.strides, True, THREADS)
 
 
 def staged(function: Any) -> Any:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from lowbit.numpy_backend._backend import _THREADS, NUMPY, _address
+from lowbit.numpy_backend._backend import NUMPY, THREADS, address_of
 from lowbit.quantization import _native, _portable
 from lowbit.quantization._plan import Plan, examples_in, part_types
 from lowbit.rounding._portable import stream_at
@@ -20,8 +20,8 @@ def quantize(plan: Plan, x: Any, key: Any) -> list[Any]:
         return [np.asarray(part) for part in _portable.quantize(NUMPY, plan, x, place)]
     parts = [np.empty(*kind) for kind in part_types(plan.scheme, x.shape, 0)]
     grid, stream = _native.grid(plan.scheme, x.shape), np.array([key, 0], np.uint64)
-    addresses = [*map(_address, parts)]
-    _native.compiled(plan).quantize(grid, _address(x), _address(stream), addresses, _THREADS)
+    addresses = [*map(address_of, parts)]
+    _native.compiled(plan).quantize(grid, address_of(x), address_of(stream), addresses, THREADS)
     return parts
 
 
@@ -31,7 +31,7 @@ def dequantize(plan: Plan, parts: Sequence[Any], shape: Sequence[int]) -> Any:
         return _portable.dequantize(NUMPY, plan, parts, shape)
     out = np.empty(shape, NUMPY.dtype(plan.dtype))
     grid = _native.grid(plan.scheme, shape, examples_in(plan.scheme, parts))
-    _native.compiled(plan).dequantize(grid, [*map(_address, parts)], _address(out), _THREADS)
+    _native.compiled(plan).dequantize(grid, [*map(address_of, parts)], address_of(out), THREADS)
     return out
 
 

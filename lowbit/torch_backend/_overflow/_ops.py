@@ -16,9 +16,8 @@ from lowbit.formats import _BY_DTYPE
 from lowbit.overflow import _detect, _survey
 from lowbit.overflow._native import compiled
 from lowbit.torch_backend import _kernels
-from lowbit.torch_backend._tensors import Tensors
+from lowbit.torch_backend._tensors import TENSORS
 
-_TENSORS = Tensors()
 _LIBRARY = torch.library.Library("lowbit", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag,)
 _LIBRARY.define("_survey(Tensor x, int[] edges) -> Tensor", tags=_TAGS)
@@ -51,7 +50,7 @@ def words_if_known(x: torch.Tensor, edges: tuple[int, ...]) -> list[int] | torch
     """The survey as a list, or as a tensor if its values are known only when the program runs."""
     if type(x) is torch.nn.Parameter:
         x = x.detach()
-    if _TENSORS.is_concrete(x) and x.layout is torch.strided and not x.is_nested and x.data_ptr():
+    if TENSORS.is_concrete(x) and x.layout is torch.strided and not x.is_nested and x.data_ptr():
         return words_of(x, edges)
     words = survey(x, edges)
     if (
@@ -80,21 +79,21 @@ def warn_when_run(
 def words_of(x: torch.Tensor, edges: tuple[int, ...] = ()) -> list[int]:
     """The survey of a plain dense tensor, now, and without passing through the dispatcher."""
     if not (_native.enabled and x.is_cpu) or x.is_neg():
-        return _survey.portably(_TENSORS, x.resolve_neg(), edges).tolist()
+        return _survey.portably(TENSORS, x.resolve_neg(), edges).tolist()
     _kernels.check_storage("the input", x)
-    core = compiled(_TENSORS.dtype_name(x), edges)
+    core = compiled(TENSORS.dtype_name(x), edges)
     return core.run(x.data_ptr(), x.shape, x.stride(), False, _kernels.threads())
 
 
 def _check(x: torch.Tensor) -> None:
-    if _TENSORS.dtype_name(x) not in _BY_DTYPE:
+    if TENSORS.dtype_name(x) not in _BY_DTYPE:
         raise TypeError(f"x must have a real float dtype, got {x.dtype}")
 
 
 def _survey_kernel(x: torch.Tensor, edges: Sequence[int]) -> torch.Tensor:
     _check(x)
     if not x.is_cpu:
-        return _survey.portably(_TENSORS, x, edges)
+        return _survey.portably(TENSORS, x, edges)
     return torch.tensor(words_of(x, tuple(edges)), dtype=torch.int64, device="cpu")
 
 

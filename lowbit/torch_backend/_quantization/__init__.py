@@ -10,7 +10,7 @@ import torch
 
 from lowbit.quantization._plan import Plan, refuse_gradient
 from lowbit.torch_backend import _keys
-from lowbit.torch_backend._backend import _check_dense
+from lowbit.torch_backend._backend import check_dense
 from lowbit.torch_backend._quantization import _ops, _pytree  # noqa: F401
 
 
@@ -37,7 +37,7 @@ def _stream(plan: Plan, x: torch.Tensor, key: Any) -> torch.Tensor | None:
 
 
 def _check_whole(name: str, tensor: torch.Tensor) -> None:
-    _check_dense(name, tensor)
+    check_dense(name, tensor)
     distributed = sys.modules.get("torch.distributed.tensor")
     if distributed is not None and isinstance(tensor, distributed.DTensor):
         raise TypeError(

@@ -10,7 +10,8 @@ import torch
 from lowbit.quantization import _native, _plan, _portable
 from lowbit.quantization._plan import Plan
 from lowbit.rounding._stream import Stream, row_major
-from lowbit.torch_backend._kernels import _TENSORS, check_storage, threads
+from lowbit.torch_backend._kernels import check_storage, threads
+from lowbit.torch_backend._tensors import TENSORS
 
 parsed = functools.lru_cache(maxsize=256)(Plan.from_text)
 
@@ -20,7 +21,7 @@ def empty_parts(
 ) -> list[torch.Tensor]:
     """Checks all that the core trusts, as anyone can call an operator."""
     plan = parsed(text)
-    if x.dtype != _TENSORS.dtype(plan.dtype):
+    if x.dtype != TENSORS.dtype(plan.dtype):
         raise TypeError(f"x must be {plan.dtype} for the plan {text!r}, got {x.dtype}")
     if not 0 <= examples <= x.ndim:
         raise ValueError(f"examples must count axes of x, which has {x.ndim}, got {examples}")
@@ -30,16 +31,16 @@ def empty_parts(
     if given != wanted:
         raise ValueError(f"stream must be {wanted} for the plan {text!r}, got {given}")
     types = _plan.part_types(plan.scheme, x.shape, examples)
-    return [x.new_empty(shape, dtype=_TENSORS.dtype(dtype)) for shape, dtype in types]
+    return [x.new_empty(shape, dtype=TENSORS.dtype(dtype)) for shape, dtype in types]
 
 
 def empty_values(parts: Sequence[torch.Tensor], text: str, shape: Sequence[int]) -> torch.Tensor:
     plan = parsed(text)
-    _plan.check_parts(_TENSORS, plan.scheme, parts, tuple(shape))
+    _plan.check_parts(TENSORS, plan.scheme, parts, tuple(shape))
     if any(part.device != parts[0].device for part in parts):
         devices = ", ".join(str(part.device) for part in parts)
         raise ValueError(f"the codes and scales must be on one device, got {devices}: move them")
-    return parts[0].new_empty(shape, dtype=_TENSORS.dtype(plan.dtype))
+    return parts[0].new_empty(shape, dtype=TENSORS.dtype(plan.dtype))
 
 
 def quantize(
@@ -61,7 +62,7 @@ def quantize(
     if stream is not None:
         words = torch.stack([stream >> 32, stream], dim=-1).to(x.device, torch.int32).flatten(-2)
         place = Stream(words, row_major(x.shape[examples:]), aligned=True)
-    results = _portable.quantize(_TENSORS, plan, x.detach(), place, examples)
+    results = _portable.quantize(TENSORS, plan, x.detach(), place, examples)
     return [part.copy_(result) for part, result in zip(parts, results)]
 
 
@@ -69,7 +70,7 @@ def dequantize(parts: Sequence[torch.Tensor], text: str, shape: Sequence[int]) -
     plan, out = parsed(text), empty_values(parts, text, shape)
     parts = [_in_order("a part of the QTensor", part) for part in parts]
     if not (out.is_cpu and _native.serves(shape)):
-        return out.copy_(_portable.dequantize(_TENSORS, plan, parts, shape))
+        return out.copy_(_portable.dequantize(TENSORS, plan, parts, shape))
     grid = _native.grid(plan.scheme, shape, _plan.examples_in(plan.scheme, parts))
     addresses = [part.data_ptr() for part in parts]
     _native.compiled(plan).dequantize(grid, addresses, out.data_ptr(), threads())

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 
 from lowbit.torch_backend import _gradients
-from lowbit.torch_backend._ops import _TAGS, LIBRARY
+from lowbit.torch_backend._ops import LIBRARY, TAGS
 from lowbit.torch_backend._quantization import _kernels
 
 # Under vmap the first `examples` axes of `x` count examples, and `stream` holds (key, 0) for each.
 _ARGUMENTS = "Tensor x, str plan, Tensor? stream, int examples"
-LIBRARY.define(f"_quantize({_ARGUMENTS}) -> Tensor[]", tags=_TAGS)
-LIBRARY.define(f"_fake_quantize({_ARGUMENTS}) -> Tensor", tags=_TAGS)
-LIBRARY.define("_dequantize(Tensor[] parts, str plan, SymInt[] shape) -> Tensor", tags=_TAGS)
+LIBRARY.define(f"_quantize({_ARGUMENTS}) -> Tensor[]", tags=TAGS)
+LIBRARY.define(f"_fake_quantize({_ARGUMENTS}) -> Tensor", tags=TAGS)
+LIBRARY.define("_dequantize(Tensor[] parts, str plan, SymInt[] shape) -> Tensor", tags=TAGS)
 quantize = torch.ops.lowbit._quantize.default
 fake_quantize = torch.ops.lowbit._fake_quantize.default
 dequantize = torch.ops.lowbit._dequantize.default

@@ -190,7 +190,9 @@ def _solve(operator: Any, a: Number, b: Any, left: bool = True, check_errors: bo
         return NotImplemented
     factors, pivots, order, transposed = _lu(operator, a)
     info = _checked(_first_zero(factors), "torch.linalg.solve_ex", check_errors)
-    x = _solved(factors, order, b[..., None] if vector else b, left, transposed)
+    # The transpose's factors are for the backward pass. Its pivots suit badly scaled rows less.
+    own, _, order = factorisations.lu(a) if transposed else (factors, pivots, order)
+    x = _solved(own, order, b[..., None] if vector else b, left, False)
     return x[..., 0] if vector else x, factors, (pivots + 1).int(), info
 
 

@@ -13,9 +13,7 @@ from lowbit.stable._machine import MATMUL, TO_PLAIN, Machine, State
 from lowbit.stable._portable import OVERFLOW_EXPONENT, Parts
 from lowbit.torch_backend._kernels import threads
 from lowbit.torch_backend._ops import LIBRARY
-from lowbit.torch_backend._tensors import Tensors
 
-PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 _modes = torch._C._len_torch_dispatch_stack
 
 
@@ -109,7 +107,7 @@ class TorchMachine(Machine):
         return yes() if not flag.is_meta and flag else no()
 
 
-MACHINE = TorchMachine(Tensors())
+MACHINE = TorchMachine(TENSORS)
 
 
 def _result_shape(operation: int, a: Tensor, a_e: Any, b: Any, b_e: Any) -> tuple[int, ...]:

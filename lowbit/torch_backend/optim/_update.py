@@ -16,17 +16,18 @@ from lowbit._conversion import FLOAT_DTYPES, Conversion
 from lowbit.formats import FP16
 from lowbit.optimizers import _rounding
 from lowbit.optimizers._rules import Adam, Rule
-from lowbit.rounding._portable import _boxes
+from lowbit.rounding._portable import boxes
 from lowbit.rounding._stream import row_major
 from lowbit.torch_backend import _eager, _keys, _ops
-from lowbit.torch_backend._kernels import _TENSORS, check_storage, threads
+from lowbit.torch_backend._kernels import check_storage, threads
+from lowbit.torch_backend._tensors import TENSORS
 
-_NARROW = [_TENSORS.dtype(name) for name in _rounding.NARROW_DTYPES]
+_NARROW = [TENSORS.dtype(name) for name in _rounding.NARROW_DTYPES]
 _MOMENT_DTYPES = {
-    **dict.fromkeys(_NARROW, _TENSORS.dtype(_rounding.NARROW_MOMENTS)),
+    **dict.fromkeys(_NARROW, TENSORS.dtype(_rounding.NARROW_MOMENTS)),
     **{dtype: dtype for dtype in (torch.float32, torch.float64, torch.complex64, torch.complex128)},
 }
-_CORE_DTYPES = {_TENSORS.dtype(name): code for code, name in enumerate(FLOAT_DTYPES[:3])}
+_CORE_DTYPES = {TENSORS.dtype(name): code for code, name in enumerate(FLOAT_DTYPES[:3])}
 _TO_FLOAT16 = _native.compiled(Conversion("encode", FP16, "float32", "uint16", "stochastic"))
 _RANDOM_BITS = Conversion("random_bits", FP16, "any", "int32", "stochastic")
 
@@ -53,12 +54,12 @@ def prepare(
     if _is_ready_for_the_core(tensors, count):
         return _core_call(rule, tensors, (key, offset, count, 0))
     place = _Place(key, offset, parameter.shape)
-    if type(parameter) not in _eager._PLAIN:
+    if type(parameter) not in _eager.PLAIN_TYPES:
         distributed = sys.modules.get("torch.distributed.tensor")
         if distributed is not None and isinstance(parameter, distributed.DTensor):
             tensors, place = _shards(tensors, place, number)
     for tensor in tensors:
-        if type(tensor) in _eager._PLAIN and not tensor.is_sparse:
+        if type(tensor) in _eager.PLAIN_TYPES and not tensor.is_sparse:
             check_storage(f"parameter {number}, or its gradient or state,", tensor)
     return functools.partial(_step, rule, tensors, place)
 
@@ -102,7 +103,7 @@ def _is_ready_for_the_core(tensors: list[Any], count: int) -> bool:
     ):
         return False
     for x in tensors:
-        if type(x) not in _eager._PLAIN or not x.is_contiguous() or x.is_neg():
+        if type(x) not in _eager.PLAIN_TYPES or not x.is_contiguous() or x.is_neg():
             return False
         if x.untyped_storage().nbytes() < (x.storage_offset() + count) * x.itemsize:
             return False
@@ -149,7 +150,7 @@ def _step(rule: Rule, tensors: list[Any], place: _Place) -> None:
         and weights.is_cpu
         and weights.dtype in _CORE_DTYPES
         and rows is not None
-        and all(type(tensor) in _eager._PLAIN for tensor in tensors)
+        and all(type(tensor) in _eager.PLAIN_TYPES for tensor in tensors)
     ):
         _in_core(rule, tensors, (place.key, place.offset, *rows))
     else:
@@ -190,15 +191,15 @@ def _in_chunks(rule: Rule, tensors: list[Any], place: _Place) -> None:
     """A chunk at a time, so that no float32 temporary is as large as a large parameter."""
     narrow, strides = tensors[0].dtype in _NARROW, row_major(place.whole)
     wide = torch.float32 if narrow else tensors[0].dtype
-    for box in _boxes(tensors[0].shape):
+    for box in boxes(tensors[0].shape):
         weights, gradients, *moments = (tensor[(*box, ...)] for tensor in tensors)
-        results = rule.apply(_TENSORS.xp, *(x.to(wide) for x in (weights, gradients, *moments)))
+        results = rule.apply(TENSORS.xp, *(x.to(wide) for x in (weights, gradients, *moments)))
         if narrow:
             start = sum(part.start * stride for part, stride in zip(box, strides))
             stream = _keys.stream(place.key, place.offset + start, weights)
             random = _ops.call(_RANDOM_BITS, weights, stream, list(strides), None)
         for write, (tensor, result) in enumerate(zip([weights, *moments], results)):
             if narrow:
-                dtype = _TENSORS.dtype_name(tensor)
-                result = _rounding.rounded(_TENSORS, result, dtype, random, min(write, 2))
+                dtype = TENSORS.dtype_name(tensor)
+                result = _rounding.rounded(TENSORS, result, dtype, random, min(write, 2))
             tensor.copy_(result)
