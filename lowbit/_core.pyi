@@ -1,5 +1,4 @@
 from collections.abc import Sequence
-from typing import Any
 
 def supported_instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
@@ -75,7 +74,17 @@ sgd_step = adam_step
 
 class StableKernel:
     def __init__(self, operation: int, wide: bool, sizes: tuple[int, ...], /) -> None: ...
-    def run(self, *addresses_and_threads: Any) -> bool: ...
+    def run(
+        self,
+        a: int,
+        a_exponents: int,
+        b: int,
+        b_exponents: int,
+        out: int,
+        out_exponents: int,
+        threads: Threads,
+        /,
+    ) -> bool: ...
 
 class Survey:
     def __init__(self, question: Sequence[int], /) -> None: ...

@@ -11,9 +11,7 @@ from lowbit import _core, _native
 from lowbit._arguments import as_uint64
 from lowbit._conversion import Conversion, Regrouping
 from lowbit.torch_backend import _gradients, _kernels, _keys
-from lowbit.torch_backend._tensors import is_traced
-
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+from lowbit.torch_backend._tensors import PLAIN_TYPES, is_traced
 
 
 def is_unobserved() -> bool:

@@ -9,6 +9,8 @@ import torch
 
 from lowbit.backend import Backend
 
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
 
 class Tensors(Backend):
     """The backend without its operators, which are themselves built on this."""

@@ -11,7 +11,7 @@ import numpy as np
 
 from lowbit.jax_backend._overflow import _nnx
 
-ARRAYS = (jax.Array, np.ndarray, np.generic)
+ARRAY_TYPES = (jax.Array, np.ndarray, np.generic)
 
 
 class _Slot(enum.Enum):

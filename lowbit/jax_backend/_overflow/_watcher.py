@@ -117,9 +117,9 @@ def watcher(fn: Callable[..., Any], fits: Format | None) -> Callable[..., tuple[
         if any(type(leaf) is float for leaf in jax.tree.leaves(nest)):
             # Traced, a learning rate can change without a new compilation. But it may be static.
             with contextlib.suppress(TypeError, ValueError):
-                return attempt(nest, (*_calls.ARRAYS, float))
+                return attempt(nest, (*_calls.ARRAY_TYPES, float))
         try:
-            return attempt(nest, _calls.ARRAYS)
+            return attempt(nest, _calls.ARRAY_TYPES)
         except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
             raise TypeError(
                 "watch traces fn as jax.jit does, but fn needs an array's value in Python (see "

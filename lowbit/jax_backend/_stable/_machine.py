@@ -11,6 +11,7 @@ import jax.scipy.special
 import numpy as np
 from jax import lax
 
+from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.stable._machine import MATMUL, TO_PLAIN, Machine, State
 from lowbit.stable._numbers import Complex, Number, Real
 from lowbit.stable._portable import Parts

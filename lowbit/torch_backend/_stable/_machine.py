@@ -13,6 +13,7 @@ from lowbit.stable._machine import MATMUL, TO_PLAIN, Machine, State
 from lowbit.stable._portable import OVERFLOW_EXPONENT, Parts
 from lowbit.torch_backend._kernels import threads
 from lowbit.torch_backend._ops import LIBRARY
+from lowbit.torch_backend._tensors import PLAIN_TYPES, TENSORS
 
 _modes = torch._C._len_torch_dispatch_stack
 
@@ -61,8 +62,16 @@ def _in_core(operation: int, a: Tensor, a_e: Any, b: Any, b_e: Any) -> tuple[Any
         sizes = (shape.numel(), a.numel(), 0 if b is None else b.numel())
     m = torch.empty_like(a) if operation != MATMUL and a.shape == shape else a.new_empty(shape)
     e = None if operation == TO_PLAIN else torch.empty_like(m, dtype=torch.int32)
-    addresses = [0 if x is None else x.data_ptr() for x in (a, a_e, b, b_e, m, e)]
-    return m, e, _core_kernel(operation, a.dtype is torch.float64, sizes).run(*addresses, threads())
+    overflowed = _core_kernel(operation, a.dtype is torch.float64, sizes).run(
+        a.data_ptr(),
+        0 if a_e is None else a_e.data_ptr(),
+        0 if b is None else b.data_ptr(),
+        0 if b_e is None else b_e.data_ptr(),
+        m.data_ptr(),
+        0 if e is None else e.data_ptr(),
+        threads(),
+    )
+    return m, e, overflowed
 
 
 class TorchMachine(Machine):

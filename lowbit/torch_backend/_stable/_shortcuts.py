@@ -21,8 +21,9 @@ from lowbit.stable._api import mixed_frameworks
 from lowbit.stable._machine import ADD, MATMUL, MULTIPLY
 from lowbit.stable._numbers import Real, number
 from lowbit.torch_backend._kernels import threads
-from lowbit.torch_backend._stable._machine import MACHINE, PLAIN_TYPES
+from lowbit.torch_backend._stable._machine import MACHINE
 from lowbit.torch_backend._stable._storage import Stored, from_number, keep_layout
+from lowbit.torch_backend._tensors import PLAIN_TYPES
 
 OPERATIONS = {
     torch.ops.aten.add.Tensor: (ADD, None),

@@ -18,9 +18,9 @@ from lowbit.optimizers import _rounding
 from lowbit.optimizers._rules import Adam, Rule
 from lowbit.rounding._portable import boxes
 from lowbit.rounding._stream import row_major
-from lowbit.torch_backend import _eager, _keys, _ops
+from lowbit.torch_backend import _keys, _ops
 from lowbit.torch_backend._kernels import check_storage, threads
-from lowbit.torch_backend._tensors import TENSORS
+from lowbit.torch_backend._tensors import PLAIN_TYPES, TENSORS
 
 _NARROW = [TENSORS.dtype(name) for name in _rounding.NARROW_DTYPES]
 _MOMENT_DTYPES = {
@@ -54,12 +54,12 @@ def prepare(
     if _is_ready_for_the_core(tensors, count):
         return _core_call(rule, tensors, (key, offset, count, 0))
     place = _Place(key, offset, parameter.shape)
-    if type(parameter) not in _eager.PLAIN_TYPES:
+    if type(parameter) not in PLAIN_TYPES:
         distributed = sys.modules.get("torch.distributed.tensor")
         if distributed is not None and isinstance(parameter, distributed.DTensor):
             tensors, place = _shards(tensors, place, number)
     for tensor in tensors:
-        if type(tensor) in _eager.PLAIN_TYPES and not tensor.is_sparse:
+        if type(tensor) in PLAIN_TYPES and not tensor.is_sparse:
             check_storage(f"parameter {number}, or its gradient or state,", tensor)
     return functools.partial(_step, rule, tensors, place)
 
@@ -103,7 +103,7 @@ def _is_ready_for_the_core(tensors: list[Any], count: int) -> bool:
     ):
         return False
     for x in tensors:
-        if type(x) not in _eager.PLAIN_TYPES or not x.is_contiguous() or x.is_neg():
+        if type(x) not in PLAIN_TYPES or not x.is_contiguous() or x.is_neg():
             return False
         if x.untyped_storage().nbytes() < (x.storage_offset() + count) * x.itemsize:
             return False
@@ -150,7 +150,7 @@ def _step(rule: Rule, tensors: list[Any], place: _Place) -> None:
         and weights.is_cpu
         and weights.dtype in _CORE_DTYPES
         and rows is not None
-        and all(type(tensor) in _eager.PLAIN_TYPES for tensor in tensors)
+        and all(type(tensor) in PLAIN_TYPES for tensor in tensors)
     ):
         _in_core(rule, tensors, (place.key, place.offset, *rows))
     else:
