@@ -109,7 +109,7 @@ def test_overlapping_buffers(shift, name, isa):
 def test_thread_counts(count, monkeypatch):
     import torch
 
-    monkeypatch.setattr(_backend, "_THREADS", _core.Threads.new(count))
+    monkeypatch.setattr(_backend, "THREADS", _core.Threads.new(count))
     x, before = values((1501, 1499)), torch.get_num_threads()
     torch.set_num_threads(count)
     try:
