@@ -108,7 +108,7 @@ def _shared_stream(key: Any, offset: Any, mesh: Any, local: torch.Tensor) -> tor
 
     key, offset = (v.full_tensor() if isinstance(v, DTensor) else v for v in (key, offset))
     stream = _keys.stream(key, offset, local)
-    if (key is None or isinstance(key, torch.Generator)) and mesh.get_coordinate() is not None:
+    if _keys.is_drawn(key) and mesh.get_coordinate() is not None:
         mine = stream.to(local.device)[None]
         everyone = DTensor.from_local(mine, mesh, [Shard(0)] * mesh.ndim, run_check=False)
         return everyone.full_tensor()[0]

@@ -16,12 +16,17 @@ def stream(key: Any, offset: Any, x: torch.Tensor) -> torch.Tensor:
         numbers = [signed(as_uint64("key", key), 64), signed(as_uint64("offset", offset), 64)]
         return torch.tensor(numbers, dtype=torch.int64, device="cpu")
     offset = _scalar("offset", offset, "an int64 scalar tensor")
-    if key is None or isinstance(key, torch.Generator):
+    if is_drawn(key):
         key = draw(key, x)
     else:
         key = _scalar("key", key, "None, a torch.Generator or an int64 scalar tensor")
     device = offset.device if key.is_cpu else key.device
     return torch.stack([key.to(device), offset.to(device)])
+
+
+def is_drawn(key: Any) -> bool:
+    # torch.compile refuses to ask whether a tensor is a Generator, from torch 2.14 on.
+    return key is None or (not isinstance(key, torch.Tensor) and isinstance(key, torch.Generator))
 
 
 def draw(generator: torch.Generator | None, x: torch.Tensor) -> torch.Tensor:

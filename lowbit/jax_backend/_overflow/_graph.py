@@ -14,6 +14,7 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from lowbit.formats import _BY_DTYPE, Format
 from lowbit.jax_backend._overflow import _places
+from lowbit.jax_backend._scans import operand_counts
 from lowbit.overflow._watching.families import (
     ELEMENTWISE,
     SHRINKING,
@@ -78,6 +79,12 @@ class Step:
     @property
     def name(self) -> str:
         return self.eqn.primitive.name
+
+    def carried(self, block: Block) -> list[Node]:
+        """The results of one of its blocks that the next turn of the loop reads."""
+        if self.name == "scan":
+            return block.results[: operand_counts(self.eqn.params)[1]]
+        return [] if self.name == "cond" else block.results
 
 
 @dataclass(eq=False)
@@ -238,7 +245,7 @@ class Graph:
             for branch in params["branches"]:
                 body = add(branch, inputs[1:])
         elif step.name == "scan":
-            body = add(params["jaxpr"], inputs[: params["num_consts"]])
+            body = add(params["jaxpr"], inputs[: operand_counts(params)[0]])
         else:
             split = params["cond_nconsts"]
             add(params["cond_jaxpr"], inputs[:split])
@@ -267,8 +274,7 @@ def _mark_backward(block: Block, uses: dict[Node, list[bool]]) -> None:
         for inner in step.blocks:
             for result, output in zip(inner.results, step.outputs):
                 uses.setdefault(result, []).extend(uses.get(output, []))
-            carried = step.eqn.params.get("num_carry", 0 if step.name == "cond" else None)
-            for result in inner.results[:carried]:
+            for result in step.carried(inner):
                 uses.setdefault(result, []).append(step.backward)
             _mark_backward(inner, uses)
         found = [use for node in step.outputs for use in uses.get(node, [])]

@@ -14,6 +14,7 @@ from jax import lax
 from lowbit.jax_backend._overflow import _logs, _ops
 from lowbit.jax_backend._overflow._graph import Block, Graph, Node, Probe, Step
 from lowbit.jax_backend._overflow._logs import Logs
+from lowbit.jax_backend._scans import operand_counts
 from lowbit.overflow._watching.families import F, undefined
 
 _DTYPES = ("new_dtype", "preferred_element_type")
@@ -117,7 +118,8 @@ class _Frame:
 
     def _scan(self, step: Step, operands: list[Any]) -> tuple[list[Any], Logs]:
         params, (body,) = step.eqn.params, step.blocks
-        count, changing = params["num_carry"], operands[params["num_consts"] :]
+        constant, count = operand_counts(params)
+        changing = operands[constant:]
 
         def once(state: Any, xs: Any) -> Any:
             iteration, carry, logs = state

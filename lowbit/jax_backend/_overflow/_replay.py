@@ -175,7 +175,7 @@ class Replay:
                 self.taints[node] = merge([self.taints.get(branch.results[i]) for branch in ran])
             return
         starts = step.inputs[len(step.inputs) - len(body.params) :]
-        carried = step.eqn.params.get("num_carry", len(starts))
+        carried = len(step.carried(body))
         taints, before = [self.taints.get(node) for node in starts], None
         while before != (known := [each and (set(each.carried), each.hidden) for each in taints]):
             before = known

@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
+from lowbit.jax_backend._scans import operand_counts
 from lowbit.jax_backend._stable._machine import (
     PRECISION,
     JaxMachine,
@@ -146,7 +147,7 @@ def _control_flow(primitive: Any, params: Any, avals: Any, machine: JaxMachine, 
             lambda state: _normal(run(params["body_jaxpr"], (*xs[first:second], *state))),
             _normal(xs[second:]),
         )
-    first, carried = params["num_consts"], params["num_carry"]
+    first, carried = operand_counts(params)
 
     def step(state: Any, inputs: Any) -> Any:
         results = run(params["jaxpr"], (*xs[:first], *state, *inputs))
