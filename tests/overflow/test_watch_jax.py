@@ -375,3 +375,14 @@ def sharded_loops():
 @pytest.mark.parametrize("check", [sharded, pytest.param(sharded_loops, marks=pytest.mark.whole)])
 def test_sharded_arrays(check):
     run_with_four_jax_devices(check)
+
+
+def test_functions_that_jax_expands_late():
+    def scaled(x):
+        mantissa, exponent = jnp.frexp(x)
+        return jnp.ldexp(mantissa, exponent + jnp.searchsorted(jnp.arange(20), 12))
+
+    result, report = watch(scaled)(half([3.0, 300.0]))
+    assert result.tolist() == [3 * 2**12, float("inf")]
+    (event,) = (event for event in report.events if event.harmful)
+    assert (event.kind, event.count, event.source) == ("overflow", 1, line_of(scaled, "ldexp"))

@@ -206,6 +206,8 @@ def test_traced_code_that_reads_the_bits_of_floats():
     mantissa, exponent = jax.jit(stabilize(jnp.frexp))(tiny)
     assert (mantissa.item(), exponent.item()) == (0.75, -500)
     assert_near(jax.jit(stabilize(lambda x: jnp.ldexp(x, 100)))(tiny), 0.75 * two_to(-400), 0)
+    slope = jax.jit(stabilize(jax.grad(lambda x: jnp.frexp(jnp.ldexp(x, 100))[0])))(tiny)
+    assert_near(slope, two_to(500), 1e-6)
     field = jax.jit(stabilize(lambda x: (jax.jit(lambda x: x.view(jnp.int32))(x) >> 23) * 1.0))
     assert field(stensor(jnp.ones(()))).item() == 127
     assert np.isnan(field(tiny).item())

@@ -60,7 +60,7 @@ def page():
         return textwrap.fill(listed(n for n in names if "lowbit" not in n), 100)
 
     synonyms = {n for rule in RULES.values() if rule.pointwise for n in rule.names}
-    in_jax = vars(lax)
+    in_jax = {*vars(lax), "log2_p"}  # That came with a later JAX.
     return TEMPLATE.format(
         rows="\n".join(map(row, sorted({rule.family for rule in RULES.values()}))),
         torch=paragraph(name.partition(".")[0] for name in HANDLERS),

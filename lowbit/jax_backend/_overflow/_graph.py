@@ -13,8 +13,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from lowbit.formats import _BY_DTYPE, Format
+from lowbit.jax_backend._equations import CALLS, called, operand_counts
 from lowbit.jax_backend._overflow import _places
-from lowbit.jax_backend._scans import operand_counts
 from lowbit.overflow._watching.families import (
     ELEMENTWISE,
     SHRINKING,
@@ -26,8 +26,6 @@ from lowbit.overflow._watching.families import (
 )
 from lowbit.overflow._watching.measure import Gauge, gauge
 
-_CALLS = {"jit", "pjit", "closed_call", "core_call", "checkpoint", "remat", "remat2"}
-_CALLS |= {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr"}
 # Their result has the values of their operand, so it needs no probe of its own.
 _REARRANGING = {"reshape", "squeeze", "transpose", "rev", "broadcast_in_dim", "stop_gradient"}
 _REARRANGING |= {"name", "sharding_constraint", "copy"}
@@ -149,10 +147,10 @@ class Graph:
             node.exact = node.probe if exact or node.predicted else None
         return node
 
-    def _inline(self, block: Block, called: Any, inputs: Sequence[Node], calls: Any) -> list[Node]:
-        jaxpr = called.jaxpr if hasattr(called, "consts") else called
+    def _inline(self, block: Block, program: Any, inputs: Sequence[Node], calls: Any) -> list[Node]:
+        jaxpr = program.jaxpr if hasattr(program, "consts") else program
         nodes = dict(zip(jaxpr.invars, inputs))
-        for var, value in zip(jaxpr.constvars, getattr(called, "consts", ())):
+        for var, value in zip(jaxpr.constvars, getattr(program, "consts", ())):
             node = nodes[var] = self._measured(self.main, var.aval)
             node.weight, node.label, self.constants[node] = True, "a constant", value
 
@@ -166,9 +164,8 @@ class Graph:
             operands, equations = [read(atom) for atom in eqn.invars], (*calls, eqn)
             if self.lifted and eqn.primitive.name.startswith("debug_"):
                 continue  # The function itself runs too, and prints.
-            if eqn.primitive.name in _CALLS:
-                inner = next(eqn.params[key] for key in _BODIES if key in eqn.params)
-                outputs = self._inline(block, inner, operands, equations)
+            if eqn.primitive.name in CALLS:
+                outputs = self._inline(block, called(eqn), operands, equations)
             else:
                 outputs = self._step(block, equations, operands).outputs
             nodes.update(zip(eqn.outvars, outputs))
@@ -252,9 +249,6 @@ class Graph:
             body = add(params["body_jaxpr"], inputs[split : split + params["body_nconsts"]])
         for var, result in zip(step.eqn.outvars, body.results):
             step.outputs.append(self._measured(block, var.aval, result.wide))
-
-
-_BODIES = ("jaxpr", "call_jaxpr", "fun_jaxpr")
 
 
 def _name(dtype: Any) -> str:

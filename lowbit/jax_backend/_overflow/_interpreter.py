@@ -11,10 +11,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from lowbit.jax_backend._equations import operand_counts
 from lowbit.jax_backend._overflow import _logs, _ops
 from lowbit.jax_backend._overflow._graph import Block, Graph, Node, Probe, Step
 from lowbit.jax_backend._overflow._logs import Logs
-from lowbit.jax_backend._scans import operand_counts
 from lowbit.overflow._watching.families import F, undefined
 
 _DTYPES = ("new_dtype", "preferred_element_type")

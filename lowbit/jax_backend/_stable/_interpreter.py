@@ -14,7 +14,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
-from lowbit.jax_backend._scans import operand_counts
+from lowbit.jax_backend import _equations
 from lowbit.jax_backend._stable._machine import (
     PRECISION,
     JaxMachine,
@@ -27,20 +27,7 @@ from lowbit.stable._machine import exponent_overflow, no_rule
 from lowbit.stable._numbers import Complex, Number, Real, from_plain, number, where
 from lowbit.stable._portable import FLOAT32, FLOAT64, OVERFLOW_EXPONENT
 
-# Primitives that only call a jaxpr, and the parameter that holds it.
-CALLS = {
-    "jit": "jaxpr",
-    "pjit": "jaxpr",
-    "closed_call": "call_jaxpr",
-    "call": "call_jaxpr",
-    "remat2": "jaxpr",
-    "checkpoint": "jaxpr",
-    "custom_jvp_call": "call_jaxpr",
-    "custom_vjp_call": "call_jaxpr",
-    "custom_vjp_call_jaxpr": "fun_jaxpr",
-    "custom_vmap_call": "call",
-    "lowbit_unlimited": "jaxpr",
-}
+CALLS = _equations.CALLS | {"custom_vmap_call", "lowbit_unlimited"}
 CONTROL_FLOW = ("cond", "custom_linear_solve", "scan", "while")
 
 # Of the primitives that may lack a rule, those that mean the same in any float dtype.
@@ -147,7 +134,7 @@ def _control_flow(primitive: Any, params: Any, avals: Any, machine: JaxMachine, 
             lambda state: _normal(run(params["body_jaxpr"], (*xs[first:second], *state))),
             _normal(xs[second:]),
         )
-    first, carried = operand_counts(params)
+    first, carried = _equations.operand_counts(params)
 
     def step(state: Any, inputs: Any) -> Any:
         results = run(params["jaxpr"], (*xs[:first], *state, *inputs))
@@ -193,6 +180,12 @@ def _parts(x: Number) -> tuple[Real, ...]:
 def _is_frexp(operands: Sequence[Any], avals: Any) -> bool:
     """Its derivatives have its name, but other operands or results."""
     return [type(x) for x in operands] == [Real] and list(map(is_float, avals)) == [True, False]
+
+
+def _ldexp(x: Real, power: Any) -> Real:
+    limits = jnp.iinfo(power.dtype)
+    low, high = max(limits.min, 1 - 2**30), min(limits.max, 2**30)
+    return x.shifted(jnp.clip(power, low, high).astype(jnp.int32))
 
 
 class Interpreter:
@@ -259,12 +252,15 @@ class Interpreter:
         primitive, params = equation.primitive, equation.params
         avals = tuple(x.aval for x in equation.outvars)
         if primitive.name in CALLS:
-            if params.get("name") == "signbit":  # jax.numpy reads the bits, but only the sign's.
+            name = _equations.composite_name(equation) or params.get("name")
+            if name == "signbit":  # jax.numpy reads the bits, but only the sign's.
                 operands = [Real(x.machine, x.mantissa) if type(x) is Real else x for x in operands]
-            if params.get("name") == "frexp" and _is_frexp(operands, avals):  # It reads them too.
+            if name in ("frexp", "Frexp") and _is_frexp(operands, avals):  # These read them too.
                 m, e = operands[0].frexp()
                 return [Real(self.machine, m), e.astype(avals[1].dtype)]
-            return self._call(params[CALLS[primitive.name]], operands, misread)
+            if name == "Ldexp":
+                return [_ldexp(*operands)]
+            return self._call(_equations.called(equation), operands, misread)
         if primitive.name == "custom_lin":  # Met only by the probe, which can do without it.
             return [_conformed(self.machine, jnp.zeros(a.shape, a.dtype), a) for a in avals]
         if primitive.name == "cond" and params.get("branches_platforms"):

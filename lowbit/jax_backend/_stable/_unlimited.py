@@ -22,6 +22,8 @@ from lowbit.jax_backend._stable._machine import IN_CORE, PORTABLE, is_float
 
 unlimited_p = Primitive("lowbit_unlimited")
 unlimited_p.multiple_results = True
+# The interpreter expands the composite functions in the jaxpr, so JAX need not.
+setattr(unlimited_p, "is_high", lambda *_, **__: False)  # noqa: B010 - older JAX lacks it
 
 
 def traced(function: Callable[..., Any], *operands: Any) -> tuple[ClosedJaxpr, list[Any], Any]:

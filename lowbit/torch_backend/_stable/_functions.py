@@ -87,6 +87,13 @@ def _recurrent(func: Any, *args: Any, **kwargs: Any) -> Any:
         torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled = before
 
 
+def _composed_ldexp(func: Any, input: Tensor, other: Tensor, **kwargs: Any) -> Any:
+    """Older torch multiplies by a plain power of two, which would leave the range."""
+    exact = other if other.is_floating_point() else other.double()
+    power = lifted(exact).exp2().to(torch.result_type(other, 2.0))
+    return (Tensor.mul_ if func is Tensor.ldexp_ else torch.mul)(input, power, **kwargs)
+
+
 def _share_memory(func: Any, x: Stored) -> Stored:
     x._mantissa.share_memory_()
     x._exponent.share_memory_()
@@ -113,3 +120,7 @@ SPECIAL: dict[Any, Any] = {
     torch.autograd.backward: _backward,
     torch.autograd.grad: _grad,
 }
+if torch.ops.aten.ldexp.Tensor.has_kernel_for_dispatch_key(
+    torch.DispatchKey.CompositeImplicitAutograd
+):
+    SPECIAL.update(dict.fromkeys([torch.ldexp, Tensor.ldexp, Tensor.ldexp_], _composed_ldexp))
