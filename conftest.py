@@ -33,7 +33,9 @@ def pytest_collection_modifyitems(config, items):
 def skip_if_for_want_of_a_package(node, report):
     if report.failed and node.config.getoption("--allow-missing"):
         text = report.longreprtext + "".join(output for _, output in report.sections)
-        for name in re.findall(r"No module named '(\w+)'", text):
+        for name in re.findall(
+            r"(?:No module named '|metadata was found for |_backend needs )(\w+)", text
+        ):
             if importlib.util.find_spec(name) is None:
                 report.outcome, report.longrepr = "skipped", (str(node.path), 0, f"needs {name}")
     return report

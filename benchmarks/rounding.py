@@ -143,7 +143,7 @@ PANELS = {
         "lowbit float32 to bf16", "torchao float32 to bf16", "lowbit round_to", "gfloat round_to",
         "pychop round_to",
     ],
-    "bf16 to E4M3, 2^22 elements\n(jit on all threads)": [
+    "bf16 to E4M3\n2^22 elements, jit on all threads": [
         "lowbit stochastic, jit", "JAX astype, jit", "lowbit cast", "ml_dtypes cast",
     ],
 }  # fmt: skip

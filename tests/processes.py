@@ -1,5 +1,6 @@
 """Runs a check in processes of its own: under torch.distributed, or with several JAX devices."""
 
+import importlib.util
 import os
 import subprocess
 import sys
@@ -42,3 +43,9 @@ def run_in_two_gloo_processes(function, folder):
 
 def run_with_four_jax_devices(function):
     _finish([_start(function, "", "", JAX_NUM_CPU_DEVICES="4", JAX_PLATFORMS="cpu")])
+
+
+def hiding(*packages):
+    """A line of code after which those of them that are installed can't be imported."""
+    installed = filter(importlib.util.find_spec, packages)
+    return f"import sys; sys.modules.update({dict.fromkeys(installed)})"

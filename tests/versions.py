@@ -1,4 +1,4 @@
-"""What the oldest torch and Flax can't do. docs/frameworks.md lists it for users."""
+"""Skips what an old package can't do. docs/frameworks.md lists what that means for users."""
 
 from importlib import metadata
 

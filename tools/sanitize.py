@@ -22,7 +22,7 @@ SANITIZERS = {
     "tsan": (
         "thread",
         "libtsan.so",
-        {"TSAN_OPTIONS": "halt_on_error=1:ignore_noninstrumented_modules=1:die_after_fork=0"},
+        {"TSAN_OPTIONS": "halt_on_error=1:ignore_noninstrumented_modules=1"},
     ),
 }
 FILES = [
@@ -31,10 +31,10 @@ FILES = [
     "tests/rounding/test_packing.py",
 ]
 # XLA's pool hands over tasks where ThreadSanitizer can't see it. The core's own threads, which it
-# can see, run the same scheduling code.
+# can see, run the same scheduling code. It can't follow a thread that starts after a fork.
 CHOSEN = {
-    "asan": ["-k", "not compiled and not portable"],
-    "tsan": ["--whole", "-k", "not compiled and not portable and not jax and not million"],
+    "asan": ["-k", "not (compiled or portable)"],
+    "tsan": ["--whole", "-k", "not (compiled or portable or jax or million or fork)"],
 }
 
 

@@ -6,11 +6,13 @@ import numpy as np
 import pytest
 
 from lowbit.checkpoints import Checkpoint, CheckpointError
+from tests import versions
 from tests.checkpoints.files import E4M3, assert_same, convert, normal, save, save_model
 from tests.checkpoints.fuzz import run_case
 
 
 def test_a_damaged_checkpoint_is_read_or_refused(sample, tmp_path):
+    versions.require("safetensors", (0, 8))  # The oracle, which knew fewer dtypes before.
     outcomes = Counter()
     for seed in sample(range(3000), 500):
         (tmp_path / str(seed)).mkdir()

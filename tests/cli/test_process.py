@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 from tests.checkpoints.files import contents, convert, normal, save, save_model, small_model
+from tests.processes import hiding
 
 pytest.importorskip("typer")
 
@@ -54,7 +55,7 @@ def test_the_installed_script():
 
 
 def test_it_needs_neither_torch_nor_jax(model, tmp_path):
-    before = "import sys; sys.modules.update(torch=None, jax=None, transformers=None)"
+    before = hiding("torch", "jax", "transformers")
     for arguments in (
         ("convert", model, tmp_path / "out", "--to", "nvfp4"),
         ("inspect", tmp_path / "out", "--fits", "fp16"),

@@ -14,6 +14,7 @@ import lowbit
 from lowbit.formats import _BY_DTYPE
 from tests import versions
 from tests.frameworks import FRAMEWORKS, dtype_of
+from tests.processes import hiding
 
 NARROW = [name for name, fmt in _BY_DTYPE.items() if fmt.bits <= 16]
 TARGETS = ["float16", "bfloat16", "float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float32"]
@@ -181,9 +182,8 @@ def test_bad_arguments():
 
 
 def test_numpy_needs_no_framework():
-    program = """
-import sys
-sys.modules.update(torch=None, jax=None, matplotlib=None)
+    program = f"""
+{hiding("torch", "jax", "matplotlib")}
 import lowbit, ml_dtypes, numpy
 x = numpy.array([1, 500], ml_dtypes.bfloat16)
 print(lowbit.tensor_stats(x, "e4m3").overflow, len(lowbit.compare_formats().rows))

@@ -14,5 +14,5 @@ class StrictBackend(lowbit.Backend):
         return type(x).__module__.startswith("array_api_strict")
 
     def bitcast(self, x, dtype):
-        like = np.from_dlpack(self.xp.empty(0, dtype=dtype))
-        return self.xp.asarray(np.from_dlpack(x).view(like.dtype))
+        like = np.array(self.xp.empty(0, dtype=dtype))
+        return self.xp.asarray(np.array(x).view(like.dtype))
