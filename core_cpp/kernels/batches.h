@@ -12,6 +12,14 @@ constexpr size_t kPrefetchBytes = 2048;
 // Stores past the caches go in bursts: some processors are three times slower when they trickle.
 constexpr size_t kBurstBytes = 1024;
 
+template <class T>
+LOWBIT_INLINE void prefetch_batch_ahead(const T* batch) {
+  for (size_t at = 0; at < kBatch * sizeof(T); at += kCacheLine) {
+    const uintptr_t ahead = reinterpret_cast<uintptr_t>(batch) + kPrefetchBytes + at;
+    __builtin_prefetch(reinterpret_cast<const void*>(ahead));
+  }
+}
+
 // `body` is a copy, which the compiler knows that no store can change.
 template <class In, class Out, class Body>
 __attribute__((noinline, flatten)) void run_batches(Body body, const In* in, Out* out,
@@ -23,10 +31,8 @@ __attribute__((noinline, flatten)) void run_batches(Body body, const In* in, Out
     now = batches < kBurst ? batches : kBurst;
     Out* const to = bypass_cache ? staged : out;
     for (size_t i = 0; i < now; ++i, in += kBatch, index += kBatch) {
-      for (size_t at = 0; at < kBatch * sizeof(In); at += kCacheLine) {
-        const uintptr_t ahead = reinterpret_cast<uintptr_t>(in) + kPrefetchBytes + at;
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead));
-      }
+      prefetch_batch_ahead(in);
+      if (!bypass_cache) prefetch_batch_ahead(out + i * kBatch);
       body(in, to + i * kBatch, index);
     }
     for (size_t at = 0; bypass_cache && at < now * kBatch; at += kVectorBytes / sizeof(Out)) {

@@ -127,6 +127,8 @@ inline void encode(const Encoding& encoding, Dtype source, Run run, Stream strea
   with_layout(source, [&](auto layout) {
     using F = decltype(layout);
     if (encoding.rounding == Rounding::kStochastic) {
+      // With narrow vectors the arithmetic takes longer than memory does, and hides plain stores.
+      run.bypass_cache &= kVectorBytes >= 64;
       encode_from<F, Threshold::kRandom>(encoding, run, stream);
     } else if (encoding.rounding == Rounding::kNearest) {
       encode_from<F, Threshold::kParity>(encoding, run, Stream{});
