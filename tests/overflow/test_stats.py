@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 
 import lowbit
+from lowbit import _core
 from lowbit.formats import _BY_DTYPE
 from tests import versions
 from tests.frameworks import FRAMEWORKS, dtype_of
@@ -117,7 +118,7 @@ def test_any_strides(data):
 def test_many_threads(index, monkeypatch):
     from lowbit.numpy_backend import _overflow
 
-    monkeypatch.setattr(_overflow, "THREADS", lowbit._core.Threads.new(3))
+    monkeypatch.setattr(_overflow, "THREADS", _core.Threads.new(3))
     x = np.random.default_rng(2).standard_normal((1501, 1001))
     x[700, 4], x[-1, -1] = np.nan, -np.inf
     assert found(lowbit.tensor_stats(x[index], "fp16")) == expected(x[index], "float16")
