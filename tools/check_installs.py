@@ -63,7 +63,8 @@ def main(folder):
     check_main_job(environment, "the wheel", "torch")
 
     environment = Environment(folder / "git", sys.executable)
-    environment.pip("install", f"lowbit[jax] @ git+{ROOT.as_uri()}")
+    url = ROOT.as_uri().replace("file://", "git+file://localhost", 1)  # Older pip wants a host.
+    environment.pip("install", f"lowbit[jax] @ {url}")
     check_main_job(environment, "the git URL", "jax")
 
     environment = Environment(folder / "sdist", sys.executable)
