@@ -76,7 +76,7 @@ def main(folder):
     environment.run("python", "-c", save)
     environment.run("lowbit", "convert", "a.safetensors", "b.safetensors", "--to", "bf16")
     table = environment.run("python", "-m", "lowbit", "inspect", "b.safetensors", capture=True)
-    require("bf16" in table.lower(), "the command line converts and inspects a file")
+    require("bfloat16" in table, "the command line converts and inspects a file")
 
     subprocess.run(["git", "clone", "--quiet", ROOT, folder / "clone"], check=True)
     environment, start = Environment(folder / "folder", sys.executable), time.monotonic()
