@@ -31,6 +31,8 @@ def interpreter(version):
 def check(version, pytest_arguments):
     """Yields a line of the summary for each run, and whether it passed."""
     folder = ROOT / "build" / "versions" / version
+    if len(MATRIX[version]) > 1:  # The last run left packages that are too new for the first.
+        shutil.rmtree(folder / "venv", ignore_errors=True)
     environment = Environment(folder / "venv", interpreter(version))
     environment.pip("install", "--upgrade", "pip", *FOR_TESTS)
     environment.pip("install", f"{ROOT}[cli,plot]", f"-Cbuild-dir={folder}/core")
