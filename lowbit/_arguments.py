@@ -32,6 +32,30 @@ def as_uint64(name: str, value: Any, alternatives: str = "") -> int:
     return number
 
 
+def is_float(value: object) -> bool:
+    """Whether `value` is a real number of Python's or NumPy's. Ints count, and bools don't."""
+    return isinstance(value, (int, float, numbers.Real)) and not isinstance(value, bool)
+
+
+def as_float(name: str, value: Any, alternatives: str = "") -> float:
+    if not is_float(value):
+        also = f" or {alternatives}" if alternatives else ""
+        raise TypeError(f"{name} must be a number{also}, got {kind_of(value)}")
+    return float(value)
+
+
+def is_bool(value: object) -> bool:
+    # NumPy's is known by name, which it changed in 2.0, so that NumPy need not be imported.
+    return isinstance(value, bool) or kind_of(value) in ("numpy.bool", "numpy.bool_")
+
+
+def as_bool(name: str, value: object, alternatives: str = "") -> bool:
+    if not is_bool(value):
+        also = f", or {alternatives}" if alternatives else ""
+        raise TypeError(f"{name} must be True or False{also}, got {value!r}")
+    return bool(value)
+
+
 def signed(number: int, bits: int) -> int:
     """The two's-complement reading of the low `bits` bits of `number`."""
     half = 2 ** (bits - 1)

@@ -5,7 +5,9 @@ from __future__ import annotations
 import math
 import sys
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Union
+
+from lowbit._typing import DType
 
 __all__ = [
     "BF16",
@@ -254,6 +256,10 @@ class Format:
     def _rank_below(self, x: float) -> int:
         rank = self._rank_at_most(x)
         return rank - 1 if math.isfinite(x) and self._value_at(rank) == x else rank
+
+
+FormatLike = Union[Format, str, DType]
+"""A `Format`, its name, or a framework's dtype."""
 
 
 def _check_int(name: str, value: object, low: int, high: int) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Union
 
 from lowbit._arguments import is_int, kind_of
 from lowbit._conversion import code_dtype
@@ -93,6 +93,10 @@ class Scheme:
     @property
     def _scale_dtype(self) -> str:
         return "float32" if self._has_float32_scales else code_dtype(self.scale)
+
+
+SchemeLike = Union[Scheme, str]
+"""A `Scheme`, or its name."""
 
 
 def _element(element: Any) -> Format:
