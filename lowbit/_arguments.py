@@ -14,14 +14,18 @@ def kind_of(value: object) -> str:
     return kind.__name__ if package == "builtins" else f"{package}.{kind.__name__}"
 
 
+def _wrong_kind(name: str, wanted: str, alternatives: str, got: str) -> TypeError:
+    also = f" or {alternatives}" if alternatives else ""
+    return TypeError(f"{name} must be {wanted}{also}, got {got}")
+
+
 def is_int(value: object) -> bool:
     return isinstance(value, (int, numbers.Integral)) and not isinstance(value, bool)
 
 
 def as_int(name: str, value: Any, alternatives: str = "") -> int:
     if not is_int(value):
-        also = f" or {alternatives}" if alternatives else ""
-        raise TypeError(f"{name} must be an int{also}, got {kind_of(value)}")
+        raise _wrong_kind(name, "an int", alternatives, kind_of(value))
     return value if isinstance(value, int) else int(value)
 
 
@@ -39,20 +43,17 @@ def is_float(value: object) -> bool:
 
 def as_float(name: str, value: Any, alternatives: str = "") -> float:
     if not is_float(value):
-        also = f" or {alternatives}" if alternatives else ""
-        raise TypeError(f"{name} must be a number{also}, got {kind_of(value)}")
+        raise _wrong_kind(name, "a number", alternatives, kind_of(value))
     return float(value)
 
 
 def is_bool(value: object) -> bool:
-    # NumPy's is known by name, which it changed in 2.0, so that NumPy need not be imported.
-    return isinstance(value, bool) or kind_of(value) in ("numpy.bool", "numpy.bool_")
+    return isinstance(value, bool) or kind_of(value) == "numpy.bool"  # With no import of NumPy.
 
 
 def as_bool(name: str, value: object, alternatives: str = "") -> bool:
     if not is_bool(value):
-        also = f", or {alternatives}" if alternatives else ""
-        raise TypeError(f"{name} must be True or False{also}, got {value!r}")
+        raise _wrong_kind(name, "True or False", alternatives, repr(value))
     return bool(value)
 
 

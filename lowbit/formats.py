@@ -5,8 +5,10 @@ from __future__ import annotations
 import math
 import sys
 from dataclasses import dataclass, field
-from typing import Any, Union
+from typing import Union
 
+from lowbit._arguments import as_int
+from lowbit._exact import UNIT, ldexp, units
 from lowbit._typing import DType
 
 __all__ = [
@@ -68,16 +70,16 @@ class Format:
     def __post_init__(self) -> None:
         if self.specials not in _SPECIALS:
             raise ValueError(f"specials must be one of {_SPECIALS}, got {self.specials!r}")
-        _check_int("exponent_bits", self.exponent_bits, 1, 11)
-        _check_int("mantissa_bits", self.mantissa_bits, 0, 52)
+        self._settle_int("exponent_bits", 1, 11)
+        self._settle_int("mantissa_bits", 0, 52)
         if self.bias is None:
             usual = 2 ** (self.exponent_bits - 1) - (0 if self.specials == "fnuz" else 1)
             object.__setattr__(self, "bias", usual)
-        _check_int("bias", self.bias, -1023, 1074)
+        self._settle_int("bias", -1023, 1074)
         spec = f"e{self.exponent_bits}m{self.mantissa_bits}_bias{self.bias}_{self.specials}"
         object.__setattr__(self, "_spec", spec)
-        if not self.name:
-            object.__setattr__(self, "name", spec)
+        object.__setattr__(self, "specials", str(self.specials))  # NumPy has its own strings too.
+        object.__setattr__(self, "name", str(self.name or spec))
         if self.has_inf and self.mantissa_bits == 0:
             raise ValueError(
                 "mantissa_bits=0 leaves specials='ieee' no code for NaN: use specials='fn'"
@@ -89,7 +91,14 @@ class Format:
         in_float32 = self._max_exponent <= 127 and self._min_exponent - self.mantissa_bits >= -149
         object.__setattr__(self, "_is_narrow", self.bits <= 16 and in_float32)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def _settle_int(self, name: str, low: int, high: int) -> None:
+        """Checks a field, and makes it a plain int, which any pickle or JSON can hold."""
+        value = as_int(name, getattr(self, name))
+        if not low <= value <= high:
+            raise ValueError(f"{name} must be from {low} to {high}, got {value}")
+        object.__setattr__(self, name, value)
+
+    def __reduce__(self) -> tuple[type[Format], tuple[int, int, int, str, str]]:
         return Format, (self.exponent_bits, self.mantissa_bits, self.bias, self.specials, self.name)
 
     def __repr__(self) -> str:
@@ -124,7 +133,7 @@ class Format:
     @property
     def min_normal(self) -> float:
         """The smallest positive value with full precision."""
-        return math.ldexp(1, self._min_exponent)
+        return ldexp(1, self._min_exponent)
 
     @property
     def min_subnormal(self) -> float:
@@ -150,7 +159,7 @@ class Format:
         magnitude = abs(float(x))
         if not math.isfinite(magnitude):
             return magnitude
-        return math.ldexp(self.eps, self._exponent(magnitude))
+        return ldexp(1, self._ulp_exponent(units(magnitude)))
 
     def next_up(self, x: float) -> float:
         """The smallest value above `x`, or inf if no finite one is.
@@ -159,7 +168,7 @@ class Format:
         (282.0, 284.0, inf)
         """
         x = float(x)
-        return x if math.isnan(x) else self._value_at(self._rank_at_most(x) + 1)
+        return x if math.isnan(x) else self._value_at(self._rank_reaching(units(x) + 1))
 
     def next_down(self, x: float) -> float:
         """The largest value below `x`, or -inf if no finite one is.
@@ -168,7 +177,7 @@ class Format:
         (282.0, 448.0)
         """
         x = float(x)
-        return x if math.isnan(x) else self._value_at(self._rank_below(x))
+        return x if math.isnan(x) else self._value_at(self._rank_reaching(units(x)) - 1)
 
     def values(self, low: float | None = None, high: float | None = None) -> list[float]:
         """The finite values from `low` to `high`, ends included, sorted, with one zero.
@@ -180,15 +189,15 @@ class Format:
         high = math.inf if high is None else float(high)
         if math.isnan(low) or math.isnan(high):
             raise ValueError(f"low and high must be numbers or None, got {low} and {high}")
-        first, last = self._rank_below(low) + 1, self._rank_at_most(high)
-        if last - first >= _MOST_VALUES:
+        ranks = range(self._rank_reaching(units(low)), self._rank_reaching(units(high) + 1))
+        if (count := ranks.stop - ranks.start) > _MOST_VALUES:
             raise ValueError(
-                f"{self.name} has {last - first + 1} values from low={low} to high={high}, too "
-                "many to list: narrow the interval"
+                f"{self.name} has {count} values from low={low} to high={high}, too many to list: "
+                "narrow the interval"
             )
-        return [self._value_at(rank) for rank in range(first, last + 1)]
+        return [self._value_at(rank) for rank in ranks]
 
-    # Codes. Those named here are without their sign bit.
+    # Codes. Those named here are without their sign bit. An int magnitude is in `_exact.units`.
 
     @property
     def _sign_bits(self) -> int:
@@ -221,52 +230,41 @@ class Format:
         quiet_bit = 1 << (self.mantissa_bits - 1) if self.has_inf else 0
         return self._max_code + 1 + quiet_bit if self.has_nan else self._max_code
 
-    def _exponent(self, magnitude: float) -> int:
-        return math.frexp(max(magnitude, self.min_normal))[1] - 1
+    def _ulp_exponent(self, magnitude: int) -> int:
+        return max(magnitude.bit_length() - 1 + UNIT, self._min_exponent) - self.mantissa_bits
 
     def _value(self, code: int) -> float:
-        binade = max((code >> self.mantissa_bits) - self._sign_bits, 0)
-        significand = code - ((binade + self._sign_bits - 1) << self.mantissa_bits)
-        return math.ldexp(significand, self._min_exponent + binade - self.mantissa_bits)
+        width = self.mantissa_bits
+        binade = code >> width or self._sign_bits  # Subnormals are spaced as the first normals are.
+        return ldexp(code - ((binade - 1) << width), binade - self.bias - width)
+
+    def _code_reaching(self, magnitude: int) -> int:
+        """The first code whose value is at least `magnitude`. That of overflow if none is."""
+        width, exponent = self.mantissa_bits, self._ulp_exponent(magnitude)
+        significand = -(-magnitude >> (exponent - UNIT))  # Rounded up.
+        code = ((exponent + width + self.bias - 1) << width) + significand
+        return min(max(code, 0), self._max_code + 1)
 
     def _code_at_most(self, magnitude: float) -> int:
-        """The code of the largest value that does not exceed `magnitude`; negative if none."""
-        magnitude = min(magnitude, self.max)
-        exponent = self._exponent(magnitude)
-        significand = math.floor(math.ldexp(magnitude, self.mantissa_bits - exponent))
-        return ((exponent + self.bias - 1) << self.mantissa_bits) + significand
+        """The code of the largest value that does not exceed `magnitude`; -1 if none."""
+        return self._code_reaching(units(magnitude) + 1) - 1
 
     # Ranks number the finite values in order: a value's rank is its code, negated with it.
 
-    @property
-    def _min_rank(self) -> int:
-        return -self._max_code * self._sign_bits
-
     def _value_at(self, rank: int) -> float:
-        if not self._min_rank <= rank <= self._max_code:
+        if not -self._max_code * self._sign_bits <= rank <= self._max_code:
             return math.inf if rank > 0 else -math.inf
         return self._value(rank) if rank >= 0 else -self._value(-rank)
 
-    def _rank_at_most(self, x: float) -> int:
-        if x < self._value_at(self._min_rank):
-            return self._min_rank - 1
-        code = self._code_at_most(abs(x))
-        return code if x >= 0 else -code - (self._value(code) < -x)
-
-    def _rank_below(self, x: float) -> int:
-        rank = self._rank_at_most(x)
-        return rank - 1 if math.isfinite(x) and self._value_at(rank) == x else rank
+    def _rank_reaching(self, x: int) -> int:
+        """The rank of the first value that is at least `x`."""
+        if x > 0:
+            return self._code_reaching(x)
+        return 1 - self._code_reaching(1 - x) if self._sign_bits else 0
 
 
 FormatLike = Union[Format, str, DType]
 """A `Format`, its name, or a framework's dtype."""
-
-
-def _check_int(name: str, value: object, low: int, high: int) -> None:
-    if isinstance(value, bool) or not isinstance(value, int):
-        raise TypeError(f"{name} must be an int, got {value!r}")
-    if not low <= value <= high:
-        raise ValueError(f"{name} must be from {low} to {high}, got {value}")
 
 
 E4M3 = Format(4, 3, specials="fn", name="e4m3")
@@ -308,7 +306,7 @@ _BY_NAME = {
 _DTYPE_NAMES = {fmt._spec: name for name, fmt in _BY_DTYPE.items()}
 
 
-def as_format(fmt: Any) -> Format:
+def as_format(fmt: FormatLike) -> Format:
     """The `Format` that a short name, an ml_dtypes name or a torch, JAX or NumPy dtype stands for.
 
     >>> as_format("E4M3") is as_format("float8_e4m3fn") is E4M3
@@ -319,7 +317,7 @@ def as_format(fmt: Any) -> Format:
     return _as_format(fmt, "fmt")
 
 
-def _as_format(fmt: Any, argument: str) -> Format:
+def _as_format(fmt: FormatLike, argument: str) -> Format:
     if isinstance(fmt, Format):
         return fmt
     name = _name_of(fmt)
@@ -336,7 +334,7 @@ def _as_format(fmt: Any, argument: str) -> Format:
     return _BY_NAME[name]
 
 
-def _name_of(fmt: Any) -> str | None:
+def _name_of(fmt: object) -> str | None:
     """The lower-case name of a dtype of any framework, found without importing one."""
     if isinstance(fmt, str):
         return fmt.lower()

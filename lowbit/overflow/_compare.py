@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import itertools
 import math
-import numbers
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lowbit import formats as _formats
-from lowbit._arguments import as_int, kind_of
-from lowbit.formats import BF16, FP16, Format, _as_format
-from lowbit.overflow import _text
+from lowbit._arguments import as_float, as_int
+from lowbit._exact import UNIT, ldexp, units
+from lowbit.formats import BF16, FP16, Format, FormatLike, _as_format
+from lowbit.overflow import _limits, _text
 
 _MOST_PAIRS = 6  # With more, a comparison lists only the formats that hold another whole.
 
@@ -48,7 +48,7 @@ class FormatComparison:
         """The range and precision of each format."""
         return [FormatRow(*(getattr(f, name) for name in FormatRow._fields)) for f in self.formats]
 
-    def exact_range(self, holder: Any, held: Any) -> tuple[float, float] | None:
+    def exact_range(self, holder: FormatLike, held: FormatLike) -> tuple[float, float] | None:
         """The magnitudes between which `holder` has every value of `held`, or None.
 
         >>> compare_formats().exact_range("fp16", "bf16") == (2**-17, 65280)
@@ -57,19 +57,20 @@ class FormatComparison:
         holder, held = _as_format(holder, "holder"), _as_format(held, "held")
 
         def is_whole(exponent: int) -> bool:
-            start = math.ldexp(1, exponent)
-            fits = holder.min_subnormal <= start <= holder.max
-            return fits and holder.ulp(start) <= held.ulp(start)
+            start = 1 << (exponent - UNIT)
+            fits = units(holder.min_subnormal) <= start <= units(holder.max)
+            return fits and holder._ulp_exponent(start) <= held._ulp_exponent(start)
 
-        exponents = range(math.frexp(held.min_subnormal)[1] - 1, held._max_exponent + 1)
+        least = units(held.min_subnormal).bit_length() - 1 + UNIT
+        exponents = range(least, held._max_exponent + 1)
         runs = [list(run) for whole, run in itertools.groupby(exponents, is_whole) if whole]
         if not runs:
             return None
         run = max(runs, key=len)
-        top = min(2 * math.ldexp(1, run[-1]), holder.max)
-        return math.ldexp(1, run[0]), held._value(held._code_at_most(top))
+        top = min(2 << (run[-1] - UNIT), units(holder.max))
+        return ldexp(1, run[0]), held._value(held._code_reaching(top + 1) - 1)
 
-    def holds(self, holder: Any, held: Any) -> bool:
+    def holds(self, holder: FormatLike, held: FormatLike) -> bool:
         """Whether every finite value of `held` is also one of `holder`."""
         holder, held = _as_format(holder, "holder"), _as_format(held, "held")
         whole = self.exact_range(holder, held) == (held.min_subnormal, held.max)
@@ -115,7 +116,7 @@ class FormatComparison:
         return _text.html_table(*self._table()) + _text.html_lines(self.notes)
 
 
-def compare_formats(*formats: Any) -> FormatComparison:
+def compare_formats(*formats: FormatLike) -> FormatComparison:
     """The range and precision of `formats`, and where one holds another exactly.
 
     Each is a `Format`, its name or a dtype. With none, it compares all the named formats.
@@ -188,8 +189,8 @@ def find_mismatch(
     start: float,
     incr: float,
     *,
-    source: Any = BF16,
-    target: Any = FP16,
+    source: FormatLike = BF16,
+    target: FormatLike = FP16,
     count: int = 8,
     max_steps: int = 100_000,
 ) -> Mismatches:
@@ -211,19 +212,18 @@ def find_mismatch(
     for name, number, least in (("count", count, 1), ("max_steps", max_steps, 0)):
         if as_int(name, number) < least:
             raise ValueError(f"{name} must be at least {least}, got {number}")
-    value = _nearest(source, start)
+    value = _nearest(source, units(start))
     if not math.isfinite(value):
         raise ValueError(f"start must be within the range of {source}, got {start}")
     rows, stalled_at, steps = [], None, 0
     while math.isfinite(value):
-        converted = _nearest(target, value)
+        exact = units(value)
+        converted = _nearest(target, exact)
         if converted != value:
             rows.append(Mismatch(value, converted, converted - value))
         if len(rows) == count or steps == max_steps:
             break
-        total = value + incr
-        dropped = math.fsum([value, incr, -total]) if math.isfinite(total) else 0.0
-        following = _nearest(source, total, dropped)
+        following = _nearest(source, exact + units(incr))
         if following == value:
             stalled_at = value
             break
@@ -231,22 +231,21 @@ def find_mismatch(
     return Mismatches(source, target, incr, rows, stalled_at, steps)
 
 
-def _finite(name: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number, got {kind_of(value)}")
-    if not math.isfinite(value):
-        raise ValueError(f"{name} must be finite, got {value}")
-    return float(value)
+def _finite(name: str, value: float) -> float:
+    number = as_float(name, value)
+    if not math.isfinite(number):
+        raise ValueError(f"{name} must be finite, got {number}")
+    return number
 
 
-def _nearest(fmt: Format, x: float, dropped: float = 0.0) -> float:
-    """``x + dropped`` in `fmt`, where `dropped` is too small to do more than break a tie."""
+def _nearest(fmt: Format, x: int) -> float:
+    """`x`, which is in units, rounded to `fmt`."""
     if x <= 0 and not fmt._sign_bits:
         return math.nan
-    magnitude = abs(x)
-    code = max(fmt._code_at_most(magnitude), 0)
-    excess = magnitude - fmt._value(code) - fmt.ulp(fmt._value(code)) / 2
-    code += (excess or (dropped if x > 0 else -dropped) or code % 2) > 0
+    code = max(fmt._code_reaching(abs(x) + 1) - 1, 0)
+    code += abs(x) >= _limits.least_rounding_past(fmt, code)
     if code > fmt._max_code and fmt.has_nan:
-        return math.copysign(math.inf, x) if fmt.has_inf else math.nan
-    return math.copysign(fmt._value(min(code, fmt._max_code)), x)
+        magnitude = math.inf if fmt.has_inf else math.nan
+    else:
+        magnitude = fmt._value(min(code, fmt._max_code))
+    return -magnitude if x < 0 else magnitude

@@ -2,12 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Union
+from typing import Union
 
-from lowbit._arguments import is_int, kind_of
+from lowbit._arguments import as_bool, is_int, kind_of
 from lowbit._conversion import code_dtype
-from lowbit.formats import _BY_DTYPE, E2M1, E2M3, E4M3, E8M0, Format, _as_format, _from_spec
+from lowbit.formats import (
+    _BY_DTYPE,
+    E2M1,
+    E2M3,
+    E4M3,
+    E8M0,
+    Format,
+    FormatLike,
+    _as_format,
+    _from_spec,
+)
 
 FP32 = _BY_DTYPE["float32"]
 _NAMED_FORMATS = {fmt._spec: fmt for fmt in _BY_DTYPE.values()}
@@ -44,15 +55,14 @@ class Scheme:
 
     def __init__(
         self,
-        element: Any,
-        block: Any = None,
-        scale: Any = "float32",
+        element: FormatLike,
+        block: int | Sequence[int | None] | None = None,
+        scale: FormatLike = "float32",
         global_scale: bool = False,
         name: str = "",
     ) -> None:
         element, block, scale = _element(element), _block(block), _scale(scale)
-        if not isinstance(global_scale, bool):
-            raise TypeError(f"global_scale must be True or False, got {global_scale!r}")
+        global_scale = as_bool("global_scale", global_scale)
         if not isinstance(name, str):
             raise TypeError(f"name must be a string, got {kind_of(name)}")
         if global_scale and (block is None or scale.max > 2.0**32):
@@ -66,7 +76,7 @@ class Scheme:
         object.__setattr__(self, "block", block)
         object.__setattr__(self, "scale", scale)
         object.__setattr__(self, "global_scale", global_scale)
-        object.__setattr__(self, "name", name or f"{element.name}/{sides}/{scale.name}")
+        object.__setattr__(self, "name", str(name) or f"{element.name}/{sides}/{scale.name}")
         object.__setattr__(self, "_spec", spec)
 
     def __repr__(self) -> str:
@@ -79,7 +89,7 @@ class Scheme:
     def __str__(self) -> str:
         return self.name
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type[Scheme], tuple[object, ...]]:
         return Scheme, (self.element, self.block, self.scale, self.global_scale, self.name)
 
     @property
@@ -99,7 +109,7 @@ SchemeLike = Union[Scheme, str]
 """A `Scheme`, or its name."""
 
 
-def _element(element: Any) -> Format:
+def _element(element: FormatLike) -> Format:
     fmt = _as_format(element, "element")
     if fmt.bits > 16 or not fmt._sign_bits or fmt.max > 2.0**64 or fmt.min_subnormal < 2.0**-64:
         raise ValueError(
@@ -109,7 +119,7 @@ def _element(element: Any) -> Format:
     return fmt
 
 
-def _scale(scale: Any) -> Format:
+def _scale(scale: FormatLike) -> Format:
     fmt = _as_format(scale, "scale")
     ordinary = fmt._is_narrow and fmt.has_nan and fmt.mantissa_bits > 0
     if not (ordinary or fmt._spec in (FP32._spec, E8M0._spec)):
@@ -120,7 +130,7 @@ def _scale(scale: Any) -> Format:
     return fmt
 
 
-def _block(block: Any) -> tuple[int | None, int | None] | None:
+def _block(block: int | Sequence[int | None] | None) -> tuple[int | None, int | None] | None:
     if block is None:
         return None
     sides = list(block) if isinstance(block, (tuple, list)) else [block]
@@ -149,7 +159,7 @@ NAMED_SCHEMES = {
 _BY_SPEC = {scheme._spec: scheme for scheme in NAMED_SCHEMES.values()}
 
 
-def as_scheme(scheme: Scheme | str) -> Scheme:
+def as_scheme(scheme: SchemeLike) -> Scheme:
     """The `Scheme` that a name stands for, in any letter case.
 
     >>> as_scheme("NVFP4")

@@ -1,4 +1,8 @@
-"""What the watcher knows of one array: a survey, read as counts and magnitudes."""
+"""What the watcher knows of one array: a survey, read as counts and magnitudes.
+
+Gauged for float16, the float32 array [1e-9, 3, 1e5] has one zero and one inf, as a cast would give.
+`under` and `over` are 1 each, to say that the format made them, and `absmax` is still 1e5.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +15,7 @@ from lowbit.formats import _BY_DTYPE, Format
 from lowbit.overflow import _limits
 from lowbit.overflow._survey import EDGES
 
-# A gauge's two edges, as words of its surveys.
+# Where a survey has its counts for a gauge's two edges, and how long it is.
 NOT_LOST, BEYOND = EDGES, EDGES + 1
 WORDS = EDGES + 2
 
@@ -70,22 +74,12 @@ class Gauge:
         self.dtype, self.fmt, self.stored = dtype, fmt, _BY_DTYPE[dtype]
         lost = _limits.nonzero_edge(self.stored, fmt) if fmt._sign_bits else 0
         self.edges = (max(lost, 1), _limits.overflow_edge(self.stored, fmt))
-        self._shift = self.stored.mantissa_bits
-        self._unit = self.stored._min_exponent - self.stored.mantissa_bits - 1
-        self._signed = bool(self.stored._sign_bits)
         self.normal_edge = _limits.normal_edge(self.stored, fmt)
 
-    def _value(self, code: int) -> float:
-        """`Format._value`, which is too slow to call twice for every operation."""
-        if not self._signed:
-            return self.stored._value(code)
-        binade = code >> self._shift or 1
-        return math.ldexp(code - (binade - 1 << self._shift), self._unit + binade)
-
-    def read(self, words: Sequence[int], size: int) -> Measure:
-        nan, positive, negative, zero, largest, smallest, far_negative, not_lost, over = words
+    def read(self, tally: Sequence[int], size: int) -> Measure:
+        nan, positive, negative, zero, largest, smallest, far_negative, not_lost, over = tally
         under = size - nan - positive - negative - zero - not_lost
-        if not self._signed:  # It has no zero.
+        if zero and not self.stored._sign_bits:  # It has no zero.
             zero = 0
         return Measure(
             size,
@@ -93,8 +87,8 @@ class Gauge:
             positive + over - far_negative,
             negative + far_negative,
             zero + under,
-            self._value(largest),
-            self._value(smallest),
+            self.stored._value(largest),
+            self.stored._value(smallest),
             over,
             under,
         )
