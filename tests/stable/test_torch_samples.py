@@ -9,7 +9,8 @@ from lowbit import STensor, stensor
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 UNDEFINED_VALUES = "empty", "new_empty"
-REFUSED = {"as_strided.partial_views": "as_strided"}
+# torch itself runs these on CUDA only, so there is nothing to compare with.
+NEED_CUDA = "jiterator_"
 # Here torch's own float32 result is the less accurate, or the noise of a cancellation.
 LOOSE = {"matrix_exp", "logcumsumexp", "linalg.householder_product"}
 LOOSE |= {"native_layer_norm", "nn.functional.layer_norm"}
@@ -24,16 +25,16 @@ def lift(x):
     return x
 
 
+def differentiable(nest):
+    return [x for x in tree_leaves(nest) if isinstance(x, torch.Tensor) and x.requires_grad]
+
+
 def result(form, operator, sample, arguments):
     torch.manual_seed(0)
     first, args, kwargs = arguments
     found = (operator.inplace_variant if form == "in place" else operator)(first, *args, **kwargs)
     if form != "gradient":
         return first if form == "in place" else found
-
-    def differentiable(nest):
-        return [x for x in tree_leaves(nest) if isinstance(x, torch.Tensor) and x.requires_grad]
-
     outputs = differentiable(sample.output_process_fn_grad(found))
     seeds = [
         torch.rand(x.shape, dtype=x.dtype if x.is_complex() else None).to(x.dtype) for x in outputs
@@ -41,17 +42,35 @@ def result(form, operator, sample, arguments):
     return torch.autograd.grad(outputs, differentiable(arguments), seeds, allow_unused=True)
 
 
+def expected_refusal(form, operator, sample):
+    """The error that STensors must raise, and its words. Any other exception fails the test."""
+    if operator.full_name == "as_strided.partial_views" and "storage_offset" in sample.kwargs:
+        # It may read outside a slice, and an STensor holds a copy of the slice alone.
+        return ValueError, "a copy of part of a tensor"
+    if form == "in place" and operator.name == "float_power":
+        # As in torch: the result is float64, and so can't be written to float32.
+        return RuntimeError, "requires dtype Double"
+    if form == "in place" and sample.broadcasts_input:
+        # As in torch: the result is larger than what it is written to. torch lets a few such pass.
+        try:
+            operator.inplace_variant(sample.input.clone(), *sample.args, **sample.kwargs)
+        except RuntimeError:
+            return RuntimeError, None
+    return None
+
+
 def check(form, operator, sample):
     arguments = sample.input, sample.args, sample.kwargs
     lifted = tree_map(lift, arguments)
+    if refusal := expected_refusal(form, operator, sample):
+        with pytest.raises(refusal[0], match=refusal[1]):
+            result(form, operator, sample, lifted)
+        return
     if operator.name in IN_FLOAT64:
         arguments = tree_map_only(torch.Tensor, torch.Tensor.double, arguments)
     if form == "in place":
         arguments = sample.input.clone(), *arguments[1:]
-    try:
-        wanted = result(form, operator, sample, arguments)
-    except Exception:
-        return  # Such as a result that cannot be written in place.
+    wanted = result(form, operator, sample, arguments)
     found = result(form, operator, sample, lifted)
     found = tree_map(lambda x: x.to_array() if isinstance(x, STensor) else x, found)
     if operator.name.startswith(UNDEFINED_VALUES):
@@ -74,18 +93,18 @@ def test_operator_samples(form, sample):
         operators = [each for each in operators if each.inplace_variant]
     if form == "gradient":
         operators = [o for o in operators if o.supports_autograd and "sparse" not in o.name]
-    faults, refused = {}, set()
+    operators = [each for each in operators if not each.name.startswith(NEED_CUDA)]
+    assert len(operators) > 100
+    faults = {}
     for operator in sample(operators, 100):
         torch.manual_seed(0)
         samples = operator.sample_inputs("cpu", torch.float32, requires_grad=form == "gradient")
         samples = list(samples)
-        try:
-            for each in sample(samples[:: 1 + len(samples) // 20], 3):
+        if form == "gradient":  # Some samples of `normal` are made of numbers alone.
+            samples = [x for x in samples if differentiable((x.input, x.args, x.kwargs))]
+        for each in sample(samples[:: 1 + len(samples) // 20], 3):
+            try:
                 check(form, operator, each)
-        except Exception as error:
-            if REFUSED.get(operator.full_name, "\0") in str(error):
-                refused.add(operator.full_name)
-            else:
+            except (Exception, pytest.fail.Exception) as error:  # To list them all at the end.
                 faults[operator.full_name] = f"{type(error).__name__}: {str(error)[:300]}"
-    assert not faults
-    assert len(operators) > 100 >= 100 * len(refused)
+    assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())
