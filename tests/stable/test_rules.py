@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from lowbit import STensor, stabilize
-from tests.stable.values import assert_near, draw, exact, precision, slow_in_jax
+from tests.stable.values import assert_near, draw, exact, precision
 
 EPS = {"float32": 2.0**-23, "float64": 2.0**-52, "complex64": 2.0**-23}
 
@@ -19,6 +19,12 @@ EPS = {"float32": 2.0**-23, "float64": 2.0**-52, "complex64": 2.0**-23}
 def dtype(request):
     with precision(request.param):
         yield request.param
+
+
+@pytest.fixture
+def some(xp, sample):
+    """some(items, count): all, but a seeded sample in JAX, which compiles each operation."""
+    return lambda items, count: list(items) if xp is torch else sample(items, count)
 
 
 def each(function, *arrays):
@@ -50,12 +56,22 @@ ORDERED_STEPS = [
 ]
 
 
-@pytest.mark.parametrize("dtype", EPS)
-@slow_in_jax
+@pytest.mark.parametrize(
+    ("xp", "dtype"),
+    [
+        *(("torch", dtype) for dtype in EPS),
+        ("jax", "float32"),
+        *(
+            pytest.param("jax", dtype, marks=pytest.mark.whole)
+            for dtype in ("float64", "complex64")
+        ),
+    ],
+    indirect=["xp"],
+)
 def test_random_programs(xp, dtype, sample):
     """Each step is judged on the operands that it really got."""
     steps = STEPS + ORDERED_STEPS * ("float" in dtype)
-    for seed in sample(range(60), 10):
+    for seed in sample(range(60), 10 if xp is torch else 1):
         random = np.random.default_rng(seed)
         with precision(dtype):
             pool = [draw(random, xp, (5, 5), dtype) for _ in range(3)]
@@ -140,20 +156,18 @@ def test_functions(xp, dtype, name):
     assert_near(getattr(x, name)(), each(reference or getattr(mpmath, name), exact(x)), tolerance)
 
 
-@slow_in_jax
-def test_powers(xp, dtype):
+def test_powers(xp, dtype, some):
     x = spread(xp, dtype, [-9000, -1, 0, 1, 9001], False)
-    for exponents in ([-9000], [0], [3], [7], [13]):
+    for exponents in some([[-9000], [0], [3], [7], [13]], 2):
         y = spread(xp, dtype, exponents, True, seed=1)
         own_precision = dtype == "float64" or xp is jnp
         steps = 2 ** max(0, exponents[0] - 7) if own_precision else 1
         assert_near(x**y, exact(x) ** exact(y), 6 * steps * EPS[dtype])
-    for n in (-7, -2, 0, 3, 5):
+    for n in some([-7, -2, 0, 3, 5], 1):
         assert_near((-x) ** n, (-exact(x)) ** n, 6 * EPS[dtype])
 
 
-@slow_in_jax
-def test_special_values_are_those_of_plain_floats(xp):
+def test_special_values_are_those_of_plain_floats(xp, some):
     values = np.array([0, -0.0, 1, -1, 0.5, -2.5, 3, np.inf, -np.inf, np.nan], np.float32)
     x, y = (xp.asarray(np.ascontiguousarray(v)) for v in np.meshgrid(values, values))
     names = "add subtract multiply divide pow maximum minimum hypot atan2 logaddexp matmul "
@@ -162,59 +176,64 @@ def test_special_values_are_those_of_plain_floats(xp):
     names = "exp expm1 log log1p sqrt sinh cosh asinh acosh tanh floor round sign abs reciprocal"
     calls += [lambda a, b, name=name: getattr(xp, name)(a) for name in names.split()]
     calls += [lambda a, b, f=f: f(a[:, :8] * b[:, :8], 1) for f in (xp.sum, xp.amax, xp.argmin)]
-    for call in calls:
+    for call in some(calls, 4):
         found, wanted = np.asarray(stabilize(call)(x, y)), np.asarray(call(x, y))
         np.testing.assert_allclose(found, wanted, rtol=1e-6, err_msg=str(call))
 
 
-@slow_in_jax
-def test_reductions(xp, dtype):
+def test_reductions(xp, dtype, some):
     x = draw(np.random.default_rng(0), xp, (7, 9), dtype)
     values, tolerance = exact(x), 8 * EPS[dtype]
-    assert_near(x.mean(0), values.mean(0), tolerance, abs(values).mean(0))
-    assert_near(x.var(1, correction=1), values.var(1, ddof=1), tolerance)
-    assert_near(x.norm(), mpmath.norm(values.ravel().tolist()), tolerance)
-    assert_near(x.norm(3), mpmath.norm(values.ravel().tolist(), 3), 1e4 * tolerance)
-    assert x.argmax(1).tolist() == values.argmax(1).tolist()
-    assert_near(x.sort(1)[0] if xp is torch else x.sort(1), np.sort(values, 1), 0)
     logs = spread(xp, dtype, [0, 10, 13, 13], True)
     weights = each(mpmath.exp, exact(logs))
-    assert_near(logs.logsumexp(1), each(mpmath.log, weights.sum(1)), tolerance, 2**13)
-    assert_near(logs.logcumsumexp(1), each(mpmath.log, weights.cumsum(1)), tolerance, 2**13)
-    assert_near(logs.softmax(1), weights / weights.sum(1)[:, None], 2**13 * tolerance)
+    cases = [
+        (lambda: x.mean(0), values.mean(0), tolerance, abs(values).mean(0)),
+        (lambda: x.var(1, correction=1), values.var(1, ddof=1), tolerance),
+        (lambda: x.norm(), mpmath.norm(values.ravel().tolist()), tolerance),
+        (lambda: x.norm(3), mpmath.norm(values.ravel().tolist(), 3), 1e4 * tolerance),
+        (lambda: x.argmax(1), values.argmax(1).tolist(), 0),
+        (lambda: x.sort(1)[0] if xp is torch else x.sort(1), np.sort(values, 1), 0),
+        (lambda: logs.logsumexp(1), each(mpmath.log, weights.sum(1)), tolerance, 2**13),
+        (lambda: logs.logcumsumexp(1), each(mpmath.log, weights.cumsum(1)), tolerance, 2**13),
+        (lambda: logs.softmax(1), weights / weights.sum(1)[:, None], 2**13 * tolerance),
+    ]
+    for reduction, *wanted in some(cases, 2):
+        assert_near(reduction(), *wanted)
 
 
-@slow_in_jax
-def test_contractions(xp):
+def test_contractions(xp, some):
     random = np.random.default_rng(0)
     a, b, c = (draw(random, xp, s, signs=False) for s in [(2, 3, 4), (4, 3), (3, 3)])
     x, y, z = map(exact, (a, b, c))
-    for function, wanted in [
+
+    def convolve(a, b, c):
+        if xp is torch:
+            return torch.conv1d(a[None, :1, 0], b[None, :1].flip(-1), padding=2)[0, 0]
+        return jnp.convolve(a[0, 0], b[0])
+
+    cases = [
         (lambda a, b, c: a @ b, x @ y),
         (lambda a, b, c: xp.einsum("nij,jk,kl->lin", a, b, c), (x @ y @ z).T),
         (lambda a, b, c: xp.tensordot(a, b, ([1, 2], [1, 0])), (x * y.T).sum((1, 2))),
         (lambda a, b, c: xp.kron(b, c), np.kron(y, z)),
         (lambda a, b, c: xp.linalg.matrix_power(c, 5), z @ z @ z @ z @ z),
         (lambda a, b, c: xp.trace(c), z.trace()),
-    ]:
+        (convolve, np.convolve(x[0, 0], y[0])),
+    ]
+    for function, wanted in some(cases, 2):
         assert_near(run(xp, function, a, b, c), wanted, 2e-6)
-    if xp is torch:
-        convolved = torch.conv1d(a[None, :1, 0], b[None, :1].flip(-1), padding=2)[0, 0]
-    else:
-        convolved = stabilize(jnp.convolve)(a[0, 0], b[0])
-    assert_near(convolved, np.convolve(x[0, 0], y[0]), 2e-6)
 
 
-@slow_in_jax
-def test_scatters(xp):
+def test_scatters(xp, some):
     random = np.random.default_rng(0)
     x, updates = (draw(random, xp, (n,), signs=False) for n in (5, 11))
     index = random.integers(4, size=11)
-    for name, theirs, reference in [
+    cases = [
         ("add", "sum", np.add),
         ("multiply", "prod", np.multiply),
         ("max", "amax", np.maximum),
-    ]:
+    ]
+    for name, theirs, reference in some(cases, 1):
         wanted = exact(x)
         reference.at(wanted, index, exact(updates))
         if xp is torch:
@@ -238,8 +257,15 @@ def scaled_matrix(xp, size, pattern):
     )
 
 
-@pytest.mark.parametrize(("size", "banded"), [(4, False), (6, True), (70, True)])
-@slow_in_jax
+@pytest.mark.parametrize(
+    ("xp", "size", "banded"),
+    [
+        *(("torch", *case) for case in [(4, False), (6, True), (70, True)]),
+        ("jax", 4, False),
+        *(pytest.param("jax", size, True, marks=pytest.mark.whole) for size in (6, 70)),
+    ],
+    indirect=["xp"],
+)
 def test_elimination(xp, size, banded):
     pattern = np.eye(size) + np.eye(size, k=1) if banded else 1
     a, tame, rows, columns = scaled_matrix(xp, size, pattern)
@@ -255,7 +281,6 @@ def test_elimination(xp, size, banded):
     assert_near(run(xp, xp.linalg.solve, a, b), inverse @ exact(b), 2e-3, bound)
 
 
-@slow_in_jax
 def test_factorisations(xp):
     tame = np.random.default_rng(0).normal(size=(5, 4)).astype(np.float32)
     columns = STensor(xp.asarray(tame), xp.asarray(np.array([9000, -9000, 0, 400], np.int32)))
@@ -270,3 +295,9 @@ def test_factorisations(xp):
     gram = columns.T @ columns
     lower = run(xp, xp.linalg.cholesky, gram)
     assert_near(lower @ lower.T, exact(gram), 1e-4)
+
+
+@pytest.mark.parametrize(("found", "wanted"), [(1, mpmath.inf), (-mpmath.inf, mpmath.inf), (1, 2)])
+def test_the_comparison_can_fail(found, wanted):
+    with pytest.raises(AssertionError):
+        assert_near(np.array(mpmath.mpf(found)), wanted, 1e-5)

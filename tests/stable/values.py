@@ -61,7 +61,8 @@ def assert_near(found, wanted, tolerance, scale=None):
     scales = np.broadcast_to(np.asarray(wanted if scale is None else scale, object), wanted.shape)
     for x, y, size in zip(found.flat, wanted.flat, scales.flat):
         same = x == y or (mpmath.isnan(x) and mpmath.isnan(y))
-        assert same or abs(x - y) <= tolerance * abs(size), (mpmath.nstr(x, 18), mpmath.nstr(y, 18))
+        near = abs(x - y) <= tolerance * abs(size) < mpmath.inf  # Or all would be near to inf.
+        assert same or near, (mpmath.nstr(x, 18), mpmath.nstr(y, 18))
 
 
 def two_to(power):
