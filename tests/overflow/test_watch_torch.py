@@ -1,6 +1,5 @@
 """`watch` and `watching` with torch's modules, autograd, autocast and optimizers."""
 
-import contextlib
 import copy
 import gc
 import math
@@ -127,7 +126,7 @@ def test_hooks_are_gone_afterwards(fits):
     with pytest.raises(RuntimeError, match=r"size|shape"):
         watch(net, fits=fits)(half(1, 1, 1))
     assert nothing_is_left(net)
-    with contextlib.suppress(KeyboardInterrupt), watching(net, fits) as report:
+    with pytest.raises(KeyboardInterrupt), watching(net, fits) as report:  # noqa: PT012
         net(half(1, 1))
         raise KeyboardInterrupt
     assert nothing_is_left(net)
@@ -144,7 +143,7 @@ def test_an_error_that_nans_cause_comes_with_the_report(caplog):
 def test_names_survive_an_exception_that_is_caught():
     net = Net().half()
     with watching(net) as report:
-        with contextlib.suppress(RuntimeError):
+        with pytest.raises(RuntimeError, match=r"size|shape"):
             net(half(1, 1, 1))
         half(300) * 300
     assert report.first.module == ""
