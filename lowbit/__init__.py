@@ -7,7 +7,7 @@ Importing lowbit imports no framework.
 import importlib as _importlib
 from typing import Any as _Any
 
-from lowbit import _config, _shared
+from lowbit import _built_in, _config, _shared  # noqa: F401
 from lowbit._shared import *  # noqa: F403
 
 __all__ = []
@@ -23,7 +23,7 @@ def __getattr__(name: str) -> _Any:
 
 
 def _scripted(name: str) -> _Any:
-    return lambda: getattr(_importlib.import_module("lowbit.torch_backend._pair"), name)
+    return lambda: getattr(_importlib.import_module("lowbit.torch_backend")._pair, name)
 
 
 # TorchScript asks a function for a stand-in that it can compile.

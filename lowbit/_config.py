@@ -5,7 +5,7 @@ from __future__ import annotations
 import platform
 import sys
 
-from lowbit import _core, _native
+from lowbit import _native
 
 
 def version(package: str) -> str:
@@ -25,13 +25,13 @@ def show_config() -> None:
     instruction set ...
     """
     threads = f"{_native.own_thread_count()} for NumPy"
-    if sys.modules.get("torch") is not None:
+    if hasattr(sys.modules.get("torch"), "get_num_threads"):
         threads += f", {sys.modules['torch'].get_num_threads()} for torch"
     rows = {
         "lowbit": version("lowbit"),
         "python": f"{platform.python_version()} on {platform.platform()}",
         **{name: version(name) for name in ("numpy", "ml_dtypes", "torch", "jax", "jaxlib")},
-        "XLA binding": "built" if _core.xla_handlers() else "not built",
+        "XLA binding": "built" if _native.core.xla_handlers() else "not built",
         "threads": threads,
         "instruction set": f"{_native.in_use()} (of {', '.join(_native.choices())})",
     }

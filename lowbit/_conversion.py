@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import NamedTuple
 
 from lowbit.formats import _BY_DTYPE, _DTYPE_NAMES, Format, _from_spec
@@ -78,11 +79,19 @@ class Conversion(NamedTuple):
 
 
 class Regrouping(NamedTuple):
-    """Packing or unpacking: rows of `width`-bit fields become `length` of `new_width` bits each."""
+    """Packing codes of `bits` bits into bytes, or else unpacking them."""
 
-    width: int
-    new_width: int
-    length: int
+    packing: bool
+    bits: int
+
+    def to_text(self) -> str:
+        return f"{'pack' if self.packing else 'unpack'} {self.bits}"
+
+    @staticmethod
+    def from_text(text: str) -> Regrouping:
+        if not re.fullmatch("(un)?pack [1-8]", text):
+            raise ValueError(f"{text!r} describes no packing")
+        return Regrouping(text.startswith("pack"), int(text[-1]))
 
 
 def code_dtype(fmt: Format) -> str:

@@ -15,7 +15,7 @@ class Threads:
     def of_torch(address: int, /) -> Threads: ...
 
 class Conversion:
-    def __init__(self, words: Sequence[int], /) -> None: ...
+    def __init__(self, fields: Sequence[int], /) -> None: ...
     def run(
         self,
         shape: tuple[int, ...],
@@ -44,12 +44,15 @@ class Conversion:
     ) -> None: ...
 
 class Quantization:
-    def __init__(self, words: Sequence[int], /) -> None: ...
+    def __init__(self, fields: Sequence[int], /) -> None: ...
     def quantize(
         self,
         grid: tuple[int, ...],
         source: int,
         streams: int,
+        run: int,
+        distance: int,
+        largest: int,
         parts: Sequence[int],
         threads: Threads,
         /,

@@ -5,12 +5,16 @@ from __future__ import annotations
 import sys
 import threading
 import warnings
+from typing import Callable
+
+import numpy as np
 
 from lowbit._arguments import kind_of
 from lowbit.backend import Backend
 
 ENTRY_POINT_GROUP = "lowbit.backends"
-_BUILT_IN = ("torch", "jax", "numpy")
+BUILT_IN: dict[str, Callable[[], Backend]] = {}
+"""What loads each built-in backend. `_built_in` fills it."""
 
 _plugins: dict[str, Backend] = {}
 _entry_points_loaded = False
@@ -28,34 +32,29 @@ def backend_of(x: object) -> Backend:
 
 
 def find_backend(argument: str, x: object) -> Backend:
-    # A framework that isn't imported yet has made no arrays. The imports are literal ones, which
-    # torch.compile can trace, and in the form that costs least once the module is loaded.
-    torch = sys.modules.get("torch")
-    if torch is not None and isinstance(x, torch.Tensor):
-        import lowbit.torch_backend._backend as for_torch
-
-        return for_torch.TORCH
-    jax = sys.modules.get("jax")
-    if jax is not None and isinstance(x, jax.Array):
-        import lowbit.jax_backend._backend as for_jax
-
-        return for_jax.JAX
-    numpy = sys.modules.get("numpy")
-    if numpy is None or type(x) is not numpy.ndarray:  # A plugin may claim a subclass.
+    # A framework that isn't imported yet, or not whole, has made no arrays.
+    if isinstance(x, getattr(sys.modules.get("torch"), "Tensor", ())):
+        return BUILT_IN["torch"]()
+    if isinstance(x, getattr(sys.modules.get("jax"), "Array", ())):
+        return BUILT_IN["jax"]()
+    if type(x) is not np.ndarray:  # A plugin may claim a subclass.
         plugin = _plugin_of(x)
         if plugin is not None:
             return plugin
-    if numpy is not None and isinstance(x, (numpy.ndarray, numpy.generic)):
-        import lowbit.numpy_backend._backend as for_numpy
-
-        return for_numpy.NUMPY
+    if isinstance(x, (np.ndarray, np.generic)):
+        return BUILT_IN["numpy"]()
     if hasattr(x, "to_array"):
         raise TypeError(f"{argument} must be a plain array, got {kind_of(x)}: pass its .to_array()")
     raise TypeError(
         f"{argument} must be an array of one of the known backends "
-        f"({', '.join([*_BUILT_IN, *_plugins])}), got {kind_of(x)}: convert it, or add a backend "
+        f"({', '.join([*BUILT_IN, *_plugins])}), got {kind_of(x)}: convert it, or add a backend "
         "with lowbit.register_backend"
     )
+
+
+def frameworks() -> list[Backend]:
+    """The backends of those of torch and JAX that the program has imported."""
+    return [BUILT_IN[name]() for name in ("torch", "jax") if sys.modules.get(name) is not None]
 
 
 def register_backend(backend: Backend | type[Backend]) -> None:
@@ -94,9 +93,9 @@ def _checked(backend: object) -> Backend:
         backend = backend()
     if not isinstance(backend, Backend):
         raise TypeError(f"backend must be a lowbit.Backend or a subclass, got {kind_of(backend)}")
-    if not isinstance(backend.name, str) or backend.name in ("", *_BUILT_IN):
+    if not isinstance(backend.name, str) or backend.name in ("", *BUILT_IN):
         raise ValueError(
-            f"backend.name must be a string other than {', '.join(_BUILT_IN)}, got {backend.name!r}"
+            f"backend.name must be a string other than {', '.join(BUILT_IN)}, got {backend.name!r}"
         )
     return backend
 

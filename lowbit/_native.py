@@ -3,19 +3,12 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
-from collections.abc import Sequence
+from array import array
+from typing import Any, Callable, NamedTuple
 
-from lowbit import _core
-from lowbit._conversion import (
-    FLOAT_DTYPES,
-    OPERATIONS,
-    ROUNDINGS,
-    Conversion,
-    Regrouping,
-    code_dtype,
-)
+from lowbit import _core as core
+from lowbit._conversion import FLOAT_DTYPES, OPERATIONS, ROUNDINGS, Conversion, code_dtype
 from lowbit.formats import BF16, FP16, Format
 
 PORTABLE = "portable"
@@ -25,13 +18,27 @@ _DTYPES = (*FLOAT_DTYPES, "uint8", "uint16", "int32")
 enabled = True
 
 
+class Host(NamedTuple):
+    """How the core reaches a framework's arrays in the CPU's memory, and its threads."""
+
+    dtype_name: Callable[[Any], str]
+    address: Callable[[Any], int]
+    size: Callable[[Any], int]
+    strides: Callable[[Any], tuple[int, ...]]
+    strides_in_bytes: bool
+    is_contiguous: Callable[[Any], bool]
+    contiguous: Callable[[Any], Any]
+    broadcast: Callable[[Any, tuple[int, ...]], Any]
+    threads: Callable[[], core.Threads]
+
+
 def choices() -> list[str]:
     """What `use` takes on this processor, fastest first."""
-    return [*_core.supported_instruction_sets(), PORTABLE]
+    return [*core.supported_instruction_sets(), PORTABLE]
 
 
 def in_use() -> str:
-    return _core.instruction_set() if enabled else PORTABLE
+    return core.instruction_set() if enabled else PORTABLE
 
 
 def use(name: str) -> None:
@@ -43,10 +50,10 @@ def use(name: str) -> None:
         )
     enabled = name != PORTABLE
     if enabled:
-        _core.use_instruction_set(name)
+        core.use_instruction_set(name)
 
 
-def words(conversion: Conversion) -> list[int]:
+def fields(conversion: Conversion) -> list[int]:
     """The fields of the struct in core_cpp/conversion.h."""
     operation, fmt, source, result, rounding, _ = conversion
     half = FP16 if result == "float16" else BF16
@@ -77,18 +84,12 @@ def _encoding(fmt: Format, rounding: str, saturate: bool, saturated_code: int) -
 
 
 @functools.lru_cache(maxsize=1024)
-def compiled(conversion: Conversion) -> _core.Conversion:
-    return _core.Conversion(words(conversion))
+def compiled(conversion: Conversion) -> core.Conversion:
+    return core.Conversion(fields(conversion))
 
 
-def regroup(
-    regrouping: Regrouping, shape: Sequence[int], source: int, out: int, threads: _core.Threads
-) -> None:
-    """Packs or unpacks the contiguous array of `shape` at the address `source`."""
-    width, new_width, count = regrouping
-    packing, rows = new_width == 8, math.prod(shape[:-1])
-    codes = shape[-1] if packing else count
-    _core.repack(packing, min(width, new_width), rows, codes, source, out, threads)
+def address_of(numbers: array[int] | None) -> int:
+    return 0 if numbers is None else numbers.buffer_info()[0]
 
 
 def own_thread_count() -> int:

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import dataclasses
 import secrets
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, Callable
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
+from lowbit import _chunks
 from lowbit._arguments import as_uint64
+from lowbit._op import Call, Op, Plan
+from lowbit._stream import Stream
+from lowbit._typing import Array, Key, Offset
 
 if TYPE_CHECKING:
-    from lowbit._conversion import Conversion, Regrouping
+    from lowbit._native import Host
+    from lowbit.formats import Format
+    from lowbit.overflow import Report
+    from lowbit.stable import STensor
 
 __all__ = ["Backend"]
+
+_T = TypeVar("_T")
 
 
 class Backend(ABC):
@@ -30,6 +41,8 @@ class Backend(ABC):
     >>> TaggedBackend().dtype_name(np.ones(3).view(Tagged))
     'float64'
     """
+
+    # A plugin's arrays and dtypes are of its own types, which `Any` lets it declare.
 
     mutable: bool = True
     """Whether ``x[index] = y`` works. Only then is there `out=`, and work in chunks."""
@@ -76,21 +89,104 @@ class Backend(ABC):
         """``function(x)``, with the gradient of a plain change of dtype."""
         return function(x)
 
-    def _convert(self, conversion: Conversion, x: Any, key: Any, offset: Any, out: Any) -> Any:
-        """Where the built-in backends call their operators. Others take the portable path."""
-        return NotImplemented
+    # The rest of the contract is for the built-in backends to override, and may change. A plugin
+    # keeps these defaults, which take the portable path.
 
-    def _regroup(self, regrouping: Regrouping, fields: Any) -> Any:
-        """Where a built-in backend packs and unpacks, if it has a better way than the portable."""
-        return NotImplemented
+    def _run(
+        self, op: Op[Plan], call: Call[Plan], out: Sequence[Array] | None = None
+    ) -> Sequence[Any]:
+        """The results of an operator, written to `out` if that is given."""
 
-    # A built-in backend's module for each further capability. A plugin has none.
+        def run(x: Array) -> list[Array]:
+            return _chunks.run(self, op, dataclasses.replace(call, arrays=[x, *call.arrays[1:]]))
 
-    def _stable(self) -> Any:
+        if op.has_gradient(call.plan):
+            results = [self.straight_through(lambda x: run(x)[0], call.arrays[0])]
+        else:
+            results = run(call.arrays[0])
+        for target, result in zip(out or (), results):  # Only now: `out` may overlap the arrays.
+            target[...] = result  # type: ignore[index]
+        return out or results
+
+    def _stream(self, key: Key, offset: Offset, x: Any) -> Stream:
+        """Where `x` lies in the random stream, for a caller's `key` and `offset`."""
+        index = as_uint64("offset", offset)
+        return Stream((self.key(key), index))
+
+    def _host(self, x: Any) -> Host | None:
+        """How the core can read `x` at once, with no operator between, if it can."""
         return None
 
-    def _overflow(self) -> Any:
-        return None
+    def _staged(self, function: Callable[..., _T]) -> Callable[..., _T]:
+        """`function`, whose first two arguments are not arrays, as one program if that pays."""
+        return function
 
-    def _quantization(self) -> Any:
-        return None
+    def _map(self, function: Callable[[Any], Any], x: Any) -> Any:
+        """`function` of each row of `x`, stacked."""
+        return self.xp.stack([function(x[row, ...]) for row in range(x.shape[0])])
+
+    def _sharded_like(self, result: Any, x: Any) -> Any:
+        """The int32 `result`, which has only its shape from `x`, split among devices as `x` is."""
+        return result
+
+    # For surveys and watching.
+
+    def _stored_values(self, x: Any) -> tuple[Any, int]:
+        """A dense array of the elements that `x` stores, and how many zeros it does not store."""
+        return x, 0
+
+    def _known_integers(self, x: Any) -> list[int] | None:
+        """The vector `x` as a list, or None if it is known only when a traced program runs."""
+        return [int(x[index]) for index in range(x.shape[0])]
+
+    def _warn_when_run(self, counts: list[Any], ctx: str, labels: list[str]) -> Any:
+        """Has a traced program warn of the sum of `counts`. Gives whether it found NaN or inf."""
+        raise NotImplementedError
+
+    def _claims(self, value: object) -> bool:
+        """Whether `value` marks a function that holds or takes it as this framework's."""
+        raise NotImplementedError
+
+    def _watcher(
+        self, fn: Callable[..., _T], fits: Format | None
+    ) -> Callable[..., tuple[_T, Report]]:
+        raise NotImplementedError
+
+    # For STensor.
+
+    _special: Any = None
+    """The namespace of special functions. A backend without one has no STensor."""
+
+    def _lift(self, x: Any, shift: Any, dims: tuple[int, ...]) -> STensor:
+        """A new STensor of the value ``x * 2**shift``, or of `x` if `shift` is None."""
+        raise NotImplementedError
+
+    def _stabilized(self, fn: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
+        """Calls `fn` with every float inside it an STensor."""
+        raise NotImplementedError
+
+    def _widest(self, like: Any) -> Any:
+        """The widest float dtype that can be had beside `like`."""
+        raise NotImplementedError
+
+    def _complex(self, real: Any, imag: Any) -> Any:
+        raise NotImplementedError
+
+    def _scatter(self, base: Any, index: Any, updates: Any, largest: bool) -> Any:
+        """The vector `base` with `updates` added at `index`, or else the largest of them kept."""
+        raise NotImplementedError
+
+    def _choose(self, flag: Any, yes: Callable[[], _T], no: Callable[[], _T]) -> _T:
+        return yes() if flag else no()
+
+    def _fold(self, count: int, step: Callable[[Any, _T], _T], state: _T) -> _T:
+        for index in range(count):
+            state = step(index, state)
+        return state
+
+    def _dot(self, a: Any, b: Any) -> Any:
+        """A matrix product of plain floats, in their full precision."""
+        return a @ b
+
+    def _arange(self, count: int, like: Any) -> Any:
+        return self.xp.arange(count, device=self.device(like))

@@ -58,18 +58,23 @@ void clear_spoilt_blocks(const Piece& piece, size_t item_size, void* quotients) 
 class Quantizer {
  public:
   Quantizer(const Plan& plan, const Grid& grid, const void* in, const Stream* streams,
-            const Parts& out)
+            const Parts& out, const Whole& whole)
       : plan_(plan),
-        tiling_(plan, grid),
+        tiling_(plan, grid, whole.distance == 0),
         grid_(tiling_.grid()),
         in_(in),
         streams_(streams),
         out_(out),
+        whole_(whole),
         largest_(grid.one_block() || plan.rule.has_global_scale ? grid.examples : 0) {}
 
   void run(const ParallelFor& threads) {
     if (!largest_.empty()) {
-      tiling_.for_each_tile(threads, [&](const Tile& tile) { raise_largest(tile); });
+      if (whole_.largest) {
+        std::copy_n(whole_.largest, largest_.size(), largest_.begin());
+      } else {
+        tiling_.for_each_tile(threads, [&](const Tile& tile) { raise_largest(tile); });
+      }
       store_scales_of_examples();
     }
     tiling_.for_each_tile(threads, [&](const Tile& tile) { encode(tile); });
@@ -84,6 +89,10 @@ class Quantizer {
 
   void* stored_scales(int64_t block) const {
     return bytes_at(out_.scales, block * plan_.scale_bytes());
+  }
+
+  uint64_t index_in_whole(uint64_t index) const {
+    return whole_.distance ? index / whole_.run * whole_.distance + index % whole_.run : index;
   }
 
   // A global scale ignores what is not finite, which then spoils only its own block.
@@ -172,7 +181,7 @@ class Quantizer {
                       reciprocal);
       if (!finite) clear_spoilt_blocks(piece, size_of(elements.source), quotients);
       elements({quotients, plan_.bits() < 8 ? unpacked.items : codes, piece.count, false},
-               {stream.key, stream.index + (piece.element - origin)});
+               {stream.key, stream.index + index_in_whole(piece.element - origin)});
       if (plan_.bits() < 8)
         kernels<PackingKernels>().pack(plan_.bits(), unpacked.items, piece.count, codes);
     });
@@ -185,15 +194,16 @@ class Quantizer {
   const void* in_;
   const Stream* streams_;
   const Parts& out_;
+  const Whole& whole_;
   std::vector<std::atomic<uint32_t>> largest_;  // Of each example, where that is needed.
 };
 
 }  // namespace
 
 void quantize(const Plan& plan, const Grid& grid, const void* in, const Stream* streams,
-              const Parts& out, const ParallelFor& threads) {
+              const Parts& out, const ParallelFor& threads, const Whole& whole) {
   ask_for_huge_pages(out.codes, grid.all_rows() * plan.code_bytes(grid.columns));
-  Quantizer(plan, grid, in, streams, out).run(threads);
+  Quantizer(plan, grid, in, streams, out, whole).run(threads);
 }
 
 void dequantize(const Plan& plan, const Grid& grid, const Parts& in, void* out,

@@ -13,9 +13,17 @@ struct Parts {
   void* global_scales;
 };
 
+// What a shard must know of the whole array, to get the bytes that it would have there.
+struct Whole {
+  // Runs of whole rows of the shard lie `distance` apart in the random stream. 0 if it is one run.
+  int64_t run = 0, distance = 0;
+  // For each example, the float32 bits of the magnitude that sets its single or global scale.
+  const uint32_t* largest = nullptr;
+};
+
 // `streams` has one for each example, and may be null unless the rounding is stochastic.
 void quantize(const Plan& plan, const Grid& grid, const void* in, const Stream* streams,
-              const Parts& out, const ParallelFor& threads);
+              const Parts& out, const ParallelFor& threads, const Whole& whole = {});
 
 void dequantize(const Plan& plan, const Grid& grid, const Parts& in, void* out,
                 const ParallelFor& threads);

@@ -30,7 +30,8 @@ struct Piece {
 
 class Tiling {
  public:
-  Tiling(const Plan& plan, const Grid& grid) : plan_(plan), grid_(joined(plan, grid)) {
+  Tiling(const Plan& plan, const Grid& grid, bool may_join_rows = true)
+      : plan_(plan), grid_(may_join_rows ? joined(plan, grid) : grid) {
     const int64_t side = grid_.one_block() ? 1 : grid_.block_columns;
     const int64_t unit = std::lcm(side, plan.bits() < 8 ? 8 : 1);
     int64_t wanted = kScaledTile;

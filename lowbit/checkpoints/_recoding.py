@@ -17,7 +17,7 @@ from lowbit.checkpoints._progress import Meter
 from lowbit.checkpoints._safetensors import Entry, numpy_dtype
 from lowbit.checkpoints._weights import Weight
 from lowbit.formats import _BY_DTYPE, Format
-from lowbit.overflow import _limits, _survey
+from lowbit.overflow import _limits, _ops, _survey
 from lowbit.quantization import Scheme, quantize
 from lowbit.rounding import cast, decode
 
@@ -168,7 +168,7 @@ class _Glance(NamedTuple):
 def _glance(slab: Any, fmt: Format) -> _Glance:
     """What `tensor_stats` would count, without its histogram, which is most of its time."""
     source = _BY_DTYPE[slab.dtype.name]
-    words = _survey.survey(find_backend("slab", slab), slab, _edges(source, fmt)).tolist()
+    words = _ops.survey(find_backend("slab", slab), slab, _edges(source, fmt)).tolist()
     nan, inf = words[_survey.NAN], words[_survey.POSITIVE_INF] + words[_survey.NEGATIVE_INF]
     zero = words[_survey.ZERO]
     nonzero = slab.size - nan - inf - zero

@@ -1,39 +1,58 @@
-"""The array operations that shared code does on JAX arrays."""
+"""JAX's side of the backend contract, as far as STensor and the watcher are built on it."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Sequence
+from typing import Any, Callable, TypeVar
 
 import jax
 import jax.numpy as jnp
+import jax.scipy.special
+import numpy as np
+from jax import Array, lax
 
+from lowbit import _native
+from lowbit._arguments import is_int
+from lowbit._op import Call, Op, Plan
+from lowbit._operators import OPERATORS
+from lowbit._stream import BLOCK, Stream
+from lowbit._typing import DType, Key, Offset
 from lowbit.backend import Backend
+from lowbit.jax_backend import _keys, _register
+from lowbit.overflow._warnings import warn
+
+_T = TypeVar("_T")
 
 
 class Arrays(Backend):
-    """The backend without its primitive, which is itself built on this."""
-
     name = "jax"
     xp = jnp
     mutable = False
+    _special = jax.scipy.special
 
     def owns(self, x: object) -> bool:
-        return isinstance(x, jax.Array)
+        return isinstance(x, Array)
 
-    def bitcast(self, x: Any, dtype: Any) -> Any:
-        return jax.lax.bitcast_convert_type(x, dtype)
+    def bitcast(self, x: Array, dtype: Any) -> Array:
+        # As in NumPy, a float4 and a uint8 hold the same code. XLA packs two to a byte.
+        if x.dtype == jnp.float4_e2m1fn and dtype == jnp.uint8:
+            return lax.bitcast_convert_type(x, jnp.uint4).astype(dtype)
+        if x.dtype == jnp.uint8 and dtype == jnp.float4_e2m1fn:
+            x = x.astype(jnp.uint4)
+        return lax.bitcast_convert_type(x, dtype)
 
-    def dtype(self, name: str) -> Any:
+    def dtype(self, name: str) -> DType | None:
         dtype = None if name.startswith("float6_") else getattr(jnp, name, None)  # XLA has no FP6.
         return dtype if dtype is None or jax.dtypes.canonicalize_dtype(dtype) == dtype else None
 
-    def dtype_name(self, x: Any) -> str:
+    def dtype_name(self, x: Array) -> str:
         return x.dtype.name
 
-    def device(self, x: Any) -> Any:
+    def device(self, x: Array) -> None:
         return None
 
-    def is_concrete(self, x: Any) -> bool:
+    def is_concrete(self, x: Array) -> bool:
         # Inside a trace, an operation on a constant is traced too.
         return (
             not isinstance(x, jax.core.Tracer)
@@ -41,5 +60,71 @@ class Arrays(Backend):
             and [device.platform for device in x.devices()] == ["cpu"]
         )
 
+    def key(self, key: Key) -> int:
+        with jax.ensure_compile_time_eval():
+            high, low, _, _ = _keys.stream_words(_keys.checked_key(key), None).tolist()
+        return high << 32 | low
+
+    def straight_through(self, function: Callable[[Array], Array], x: Array) -> Array:
+        wrapped = jax.custom_jvp(lambda x: function(x))
+        wrapped.defjvps(lambda tangent, result, _: tangent.astype(result.dtype))
+        return wrapped(x)
+
+    def _run(self, op: Op[Plan], call: Call[Plan], out: Sequence[Any] | None = None) -> list[Any]:
+        return _register.run(self, op, call)
+
+    def _stream(self, key: Key, offset: Offset, x: Array) -> Stream:
+        """Its origin becomes words only inside the operator's program, which saves a launch."""
+        origin = _keys.checked_key(key), _keys.checked_offset(offset)
+        return Stream(origin, aligned=is_int(offset) and int(offset) % BLOCK == 0)
+
+    def _staged(self, function: Callable[..., _T]) -> Callable[..., _T]:
+        return _jitted(function, _native.enabled)
+
+    def _map(self, function: Callable[[Array], Array], x: Array) -> Array:
+        return jax.vmap(function)(x)
+
+    def _sharded_like(self, result: Array, x: Array) -> Array:
+        # The sharding spreads through these, as the compiler does not see that they are all 0.
+        numbers = jax.random.key_data(x)[..., 0] if _keys.is_typed_key(x) else jnp.real(x)
+        return result + ((numbers > 1) & (numbers < 1)).astype(jnp.int32)
+
+    def _known_integers(self, x: Array) -> list[int] | None:
+        return None if isinstance(x, jax.core.Tracer) else x.tolist()
+
+    def _warn_when_run(self, counts: list[Array], ctx: str, labels: list[str]) -> Array:
+        def callback(rows: Array) -> None:
+            warn(np.asarray(rows, np.int64).sum(0).tolist(), ctx, labels)
+
+        rows = jnp.stack(counts)  # A callback is dear, so most runs should skip it.
+        lax.cond(rows.any(), lambda: jax.debug.callback(callback, rows), lambda: None)
+        return rows[:, :2].any()
+
+    def _widest(self, like: object) -> DType:
+        return jax.dtypes.canonicalize_dtype(jnp.float64)
+
+    def _complex(self, real: Array, imag: Array) -> Array:
+        return lax.complex(real, imag)
+
+    def _scatter(self, base: Array, index: Array, updates: Array, largest: bool) -> Array:
+        return base.at[index].max(updates) if largest else base.at[index].add(updates)
+
+    def _choose(self, flag: Array, yes: Callable[[], _T], no: Callable[[], _T]) -> _T:
+        return lax.cond(flag, yes, no)
+
+    def _fold(self, count: int, step: Callable[[Array, _T], _T], state: _T) -> _T:
+        return lax.fori_loop(0, count, step, state) if count else state
+
+    def _dot(self, a: Array, b: Array) -> Array:
+        return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+@functools.cache
+def _jitted(function: Callable[..., _T], native: bool) -> Callable[..., _T]:
+    # A new callable, so that JAX keeps the traces of the two paths apart.
+    return jax.jit(functools.partial(function), static_argnums=(0, 1), inline=True)
+
 
 ARRAYS = Arrays()
+for _op in OPERATORS:
+    _register.register(ARRAYS, _op)

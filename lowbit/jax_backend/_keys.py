@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Union
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from lowbit._arguments import as_uint64, is_int
+from lowbit._typing import Key, Offset
+
+_Checked = Union[jax.Array, np.ndarray]
 
 
-def checked_key(key: Any) -> Any:
+def checked_key(key: Key) -> _Checked:
     """A JAX key, two uint32 words or an integer scalar array."""
     if key is None:
         raise TypeError(
@@ -32,7 +35,7 @@ def checked_key(key: Any) -> Any:
     return _words(as_uint64("key", int(key))) if _is_numpy_scalar(key) else key
 
 
-def checked_offset(offset: Any) -> Any:
+def checked_offset(offset: Offset) -> _Checked | None:
     """None for zero, two uint32 words or an integer scalar array."""
     if isinstance(offset, jax.Array):
         if not _is_integer_scalar(offset):
@@ -45,7 +48,7 @@ def checked_offset(offset: Any) -> Any:
     return _words(as_uint64("offset", offset, "an integer scalar JAX array"))
 
 
-def stream_words(key: Any, offset: Any) -> jax.Array:
+def stream_words(key: _Checked, offset: _Checked | None) -> jax.Array:
     """uint32 (key high, key low, offset high, offset low), from checked arguments."""
     return jnp.concatenate([_halves(key), _halves(offset)])
 
@@ -70,18 +73,18 @@ def _halves(value: Any) -> jax.Array:
     return jnp.stack([high, value.astype(jnp.uint32)])
 
 
-def _words(number: int) -> Any:
+def _words(number: int) -> np.ndarray:
     return np.array([number >> 32, number & 0xFFFFFFFF], np.uint32)
 
 
-def is_typed_key(array: Any) -> bool:
+def is_typed_key(array: _Checked) -> bool:
     return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)
 
 
-def _is_integer_scalar(array: Any) -> bool:
+def _is_integer_scalar(array: _Checked) -> bool:
     return array.shape == () and jax.dtypes.issubdtype(array.dtype, np.integer)
 
 
-def _is_numpy_scalar(array: Any) -> bool:
+def _is_numpy_scalar(array: _Checked) -> bool:
     """JAX would cut it to 32 bits."""
     return isinstance(array, np.ndarray) and array.ndim == 0

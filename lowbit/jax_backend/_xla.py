@@ -4,17 +4,23 @@ from __future__ import annotations
 
 import functools
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from lowbit import _core
+from lowbit import _native
+from lowbit._op import Result
+from lowbit.backend import Backend
+
+_FP4 = "float4_e2m1fn"
 
 
 @functools.cache
 def handlers_available() -> bool:
     """Registers the handlers, the first time. Warns, once, if they can't be used."""
-    handlers = _core.xla_handlers()
+    handlers = _native.core.xla_handlers()
     problem = None if handlers else "this build of lowbit has no XLA binding"
     try:
         # Start the client first: a handler that it refuses while starting would stop JAX itself.
@@ -33,11 +39,21 @@ def handlers_available() -> bool:
     return problem is None
 
 
-def call(name: str, results: list[Any], *operands: Any, **attributes: Any) -> list[Any]:
+def launch(
+    backend: Backend, name: str, results: Sequence[Result], *operands: Any, **attributes: Any
+) -> list[Any]:
     """Calls a handler that takes one more result than these, and ignores it.
 
     The spare one keeps the call from being its program's root, where jax 0.6.2 aborts the process
-    if the program also concatenates.
+    if the program also concatenates. XLA packs 4-bit buffers, so those cross as bytes.
     """
-    spare = jax.ShapeDtypeStruct((), "uint8")
-    return list(jax.ffi.ffi_call(name, [*results, spare])(*operands, **attributes))[:-1]
+    operands = tuple(backend.bitcast(x, jnp.uint8) if x.dtype.name == _FP4 else x for x in operands)
+    types = [
+        jax.ShapeDtypeStruct(shape, "uint8" if dtype == _FP4 else backend.dtype(dtype))
+        for shape, dtype in [*results, ((), "uint8")]
+    ]
+    arrays = jax.ffi.ffi_call(name, types)(*operands, **attributes)
+    return [
+        backend.bitcast(x, jnp.float4_e2m1fn) if dtype == _FP4 else x
+        for x, (_, dtype) in zip(arrays, results)
+    ]

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from collections.abc import Sequence
+from operator import attrgetter
+from types import ModuleType
+from typing import Any, Union
 
 import ml_dtypes
 import numpy as np
 
-from lowbit import _core, _native
-from lowbit._arguments import as_uint64, check_no_self_overlap, kind_of
-from lowbit._conversion import Conversion, Regrouping
+from lowbit import _chunks, _native
+from lowbit._arguments import check_no_self_overlap, kind_of
+from lowbit._op import Call, Op, Plan
 from lowbit.backend import Backend
-from lowbit.rounding import _portable
 
-THREADS = _core.Threads.new(_native.own_thread_count())
+THREADS = _native.core.Threads.new(_native.own_thread_count())
+_Array = Union[np.ndarray, np.generic]
 
 
-def _namespace() -> Any:
+def _namespace() -> ModuleType:
     if np.lib.NumpyVersion(np.__version__) >= "2.1.0":
         return np
     import array_api_compat.numpy  # Python 3.9's last NumPy is short of the standard.
@@ -31,61 +35,42 @@ class NumpyBackend(Backend):
     def owns(self, x: object) -> bool:
         return isinstance(x, (np.ndarray, np.generic))
 
-    def bitcast(self, x: Any, dtype: Any) -> Any:
+    def bitcast(self, x: _Array, dtype: type) -> _Array:
         return x.view(dtype)
 
-    def dtype(self, name: str) -> Any:
+    def dtype(self, name: str) -> type | None:
         return getattr(ml_dtypes, name, None) or getattr(np, name, None)
 
-    def dtype_name(self, x: Any) -> str:
+    def dtype_name(self, x: _Array) -> str:
         if type(x) is not np.ndarray and hasattr(x, "mask"):
             raise TypeError("a masked array would lose its mask: pass x.filled(np.nan)")
         return x.dtype.type.__name__ if x.dtype.isnative else f"byte-swapped {x.dtype.name}"
 
-    def device(self, x: Any) -> Any:
+    def device(self, x: _Array) -> str:
         return "cpu"
 
-    def _convert(self, conversion: Conversion, x: Any, key: Any, offset: Any, out: Any) -> Any:
-        x = np.asarray(x)
-        if conversion.reads_stream():
-            offset, key = as_uint64("offset", offset), self.key(key)
-        else:
-            offset = key = 0
+    def _run(
+        self, op: Op[Plan], call: Call[Plan], out: Sequence[Any] | None = None
+    ) -> Sequence[Any]:
+        call.arrays = [np.asarray(x) for x in call.arrays]
+        for target in out or ():
+            _check_writeable(target)
+        if _native.enabled and op.fits_core(call):
+            results = out or [
+                np.empty(shape, self.dtype(name)) for shape, name in op.results(self, call)
+            ]
+            op.core(HOST, call, results, out is None)
+            return results
         if out is not None:
-            _check_writeable(out)
-        result = np.empty(x.shape, self.dtype(conversion.result)) if out is None else out
-        if _native.enabled:
-            stream = np.array([key, offset], np.uint64)
-            _native.compiled(conversion).run(
-                x.shape, address_of(x), x.strides, address_of(result), result.strides,
-                True, out is None, address_of(stream), (), (), THREADS,
-            )  # fmt: skip
-        else:
-            x = x.copy() if np.may_share_memory(x, result) else x
-            place = _portable.stream_at(self, x, key, offset) if conversion.reads_stream() else None
-            _portable.convert_into(self, conversion, x, place, result)
-        return result
+            call.arrays = [np.copy(x) if np.may_share_memory(x, out[0]) else x for x in call.arrays]
+        portable = _chunks.run(self, op, call, out)
+        return out or [np.asarray(x) for x in portable]
 
-    def _regroup(self, regrouping: Regrouping, fields: Any) -> Any:
-        if not _native.enabled:
-            return NotImplemented
-        fields = np.ascontiguousarray(fields)
-        result = np.empty((*fields.shape[:-1], regrouping.length), np.uint8)
-        _native.regroup(regrouping, fields.shape, address_of(fields), address_of(result), THREADS)
-        return result
-
-    def _overflow(self) -> Any:
-        from lowbit.numpy_backend import _overflow
-
-        return _overflow
-
-    def _quantization(self) -> Any:
-        from lowbit.numpy_backend import _quantization
-
-        return _quantization
+    def _host(self, x: _Array) -> _native.Host | None:
+        return HOST if _native.enabled and isinstance(x, np.ndarray) else None
 
 
-def _check_writeable(out: Any) -> None:
+def _check_writeable(out: object) -> None:
     if not isinstance(out, np.ndarray):
         raise TypeError(f"out must be an array, got the scalar {kind_of(out)}")
     if not out.flags.writeable:
@@ -93,8 +78,15 @@ def _check_writeable(out: Any) -> None:
     check_no_self_overlap(out.shape, out.strides, out.itemsize)
 
 
-def address_of(array: Any) -> int:
-    return array.ctypes.data
-
-
 NUMPY = NumpyBackend()
+HOST = _native.Host(
+    dtype_name=NUMPY.dtype_name,
+    address=attrgetter("ctypes.data"),
+    size=attrgetter("size"),
+    strides=attrgetter("strides"),
+    strides_in_bytes=True,
+    is_contiguous=attrgetter("flags.c_contiguous"),
+    contiguous=functools.partial(np.asarray, order="C"),
+    broadcast=np.broadcast_to,
+    threads=lambda: THREADS,
+)

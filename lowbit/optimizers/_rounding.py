@@ -14,10 +14,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from lowbit._conversion import Conversion
+from lowbit._stream import BLOCK
+from lowbit._typing import Array
 from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE
 from lowbit.rounding import _recode
-from lowbit.rounding._stream import BLOCK, threefry4x32
+from lowbit.rounding._generator import threefry4x32
 
 NEXT_WRITE = 15677
 NARROW_DTYPES = ("bfloat16", "float16")
@@ -43,7 +45,7 @@ def offset_of_path(path: Sequence[str]) -> int:
     return int.from_bytes(digest[:8], "little") // BLOCK * BLOCK
 
 
-def rounded(backend: Backend, x: Any, dtype: str, random: Any, write: int) -> Any:
+def rounded(backend: Backend, x: Array, dtype: str, random: Array, write: int) -> Any:
     """float32 `x` in the 16-bit `dtype`. `write` is 0 for a weight, and 1 or 2 for a moment."""
     xp = backend.xp
     if write > 0:

@@ -5,7 +5,10 @@ The fields are those of the structs in core_cpp/kernels/optimizers/kernels.h.
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Union
+from types import ModuleType
+from typing import NamedTuple, Union
+
+from lowbit._typing import Array
 
 
 class Adam(NamedTuple):
@@ -19,7 +22,9 @@ class Adam(NamedTuple):
     step_size: float
     kept: float  # What weight decay leaves of a weight.
 
-    def apply(self, xp: Any, weights: Any, gradients: Any, *moments: Any) -> list[Any]:
+    def apply(
+        self, xp: ModuleType, weights: Array, gradients: Array, *moments: Array
+    ) -> list[Array]:
         """The new weights and moments. A third moment is AMSGrad's largest second one."""
         gradients = gradients * self.gradient_factor
         first = moments[0] * self.beta1 + gradients * self.rest1
@@ -37,7 +42,9 @@ class Sgd(NamedTuple):
     look_ahead: float  # The momentum for Nesterov's method, or else zero.
     step_size: float
 
-    def apply(self, xp: Any, weights: Any, gradients: Any, *moments: Any) -> list[Any]:
+    def apply(
+        self, xp: ModuleType, weights: Array, gradients: Array, *moments: Array
+    ) -> list[Array]:
         """The new weights and, if there is one, the new momentum."""
         gradients = gradients * self.gradient_factor
         if self.weight_decay:

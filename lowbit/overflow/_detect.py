@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import logging
 import math
 import numbers
 import sys
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from fractions import Fraction
 from typing import Any
 
@@ -14,16 +13,17 @@ import numpy as np
 
 from lowbit._arguments import kind_of
 from lowbit._dispatch import find_backend
+from lowbit._typing import Array
 from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE
-from lowbit.overflow import _nests, _survey
+from lowbit.overflow import _nests, _ops, _survey
 from lowbit.overflow._survey import EDGES, NAN, NEGATIVE_INF, POSITIVE_INF
+from lowbit.overflow._warnings import warn
 
-_LOGGER = logging.getLogger("lowbit")
 _INTEGERS = ("bool", "int", "uint")
 
 
-def detect_overflow(var: Any, ctx: str = "", *, thresholds: Iterable[float] = ()) -> Any:
+def detect_overflow(var: object, ctx: str = "", *, thresholds: Iterable[float] = ()) -> Any:
     """Whether `var` holds NaN or inf. If so, it warns on the ``lowbit`` logger.
 
     Args:
@@ -57,21 +57,22 @@ def detect_overflow(var: Any, ctx: str = "", *, thresholds: Iterable[float] = ()
             x = _survey.as_floats(backend, "var", x)
             dtype = backend.dtype_name(x)
         edges, places = _edges(dtype, limits) if limits else ((), [])
-        own = backend._overflow()
-        words = _portably(backend, x, edges) if own is None else own.words_if_known(x, edges)
-        counts = _counts(words, places)
-        if isinstance(words, list):
+        answer = _ops.survey_if_known(backend, x, edges)
+        counts = _counts(answer, places)
+        if isinstance(answer, list):
             known = [a + b for a, b in zip(known, counts)]
         else:
             traced.append(backend.xp.stack(counts))
-            tracer = own
+            tracer = backend
     labels = [f"{limit:.15g}" for limit in limits]
     if tracer is None:
         return warn(known, ctx, labels)
-    return tracer.warn_when_run(traced, known, ctx, labels)
+    if any(known):
+        traced.append(tracer.xp.asarray(known, device=tracer.device(traced[0])))
+    return tracer._warn_when_run(traced, ctx, labels)
 
 
-def _checked(thresholds: Any) -> list[float]:
+def _checked(thresholds: Iterable[float]) -> list[float]:
     if isinstance(thresholds, str) or not isinstance(thresholds, (tuple, Collection, Iterator)):
         raise TypeError(f"thresholds must be a sequence of numbers, got {kind_of(thresholds)}")
     limits = list(thresholds)
@@ -83,7 +84,7 @@ def _checked(thresholds: Any) -> list[float]:
     return [float(limit) for limit in limits]
 
 
-def _plain(leaf: Any) -> tuple[Backend, Any]:
+def _plain(leaf: Any) -> tuple[Backend, Array]:
     """An array of some backend, with the NaNs, the infs and the magnitudes of `leaf`."""
     if _nests.is_stensor(leaf):
         leaf = _saturated(leaf)
@@ -107,37 +108,19 @@ def _saturated(stensor: Any) -> Any:
     return xp.where(xp.isfinite(mantissas), xp.clip(values, -largest, largest), mantissas)
 
 
-def _has_no_numbers(x: Any, dtype: str) -> bool:
+def _has_no_numbers(x: Array, dtype: str) -> bool:
     """Keys, text, and float0, which is what JAX gives for the gradient of an integer."""
     float0 = dtype == "void" and not x.dtype.itemsize
     return float0 or dtype.startswith(("key<", "str_", "bytes_"))
 
 
 def _edges(dtype: str, limits: list[float]) -> tuple[tuple[int, ...], list[int]]:
-    """Those to ask a survey for, and which of its words belongs to each limit."""
+    """Those to ask a survey for, and which place in its answer belongs to each limit."""
     wanted = [_survey.edge(_BY_DTYPE[dtype], limit) for limit in limits]
     edges = sorted(wanted)
     return tuple(edges), [EDGES + edges.index(edge) for edge in wanted]
 
 
-def _portably(backend: Backend, x: Any, edges: tuple[int, ...]) -> list[int]:
-    words = _survey.portably(backend, x, edges)
-    return [int(words[i]) for i in range(words.shape[0])]
-
-
-def _counts(words: Any, places: list[int]) -> list[Any]:
-    inf = words[POSITIVE_INF] + words[NEGATIVE_INF]
-    return [words[NAN], inf] + [words[place] + inf for place in places]
-
-
-def warn(counts: Sequence[int], ctx: str, labels: Sequence[str]) -> bool:
-    """Logs `counts`: of NaNs, of infs, then for each threshold. True if there are NaNs or infs."""
-    nan, inf, *reaching = counts
-    if nan:
-        _LOGGER.warning(f"{ctx} has nans")
-    if inf:
-        _LOGGER.warning(f"{ctx} has inf")
-    for label, count in zip(labels, reaching):
-        if count:
-            _LOGGER.warning(f"{ctx}: n{label}={count}")
-    return bool(nan or inf)
+def _counts(answer: Array | list[int], places: list[int]) -> list[Any]:
+    inf = answer[POSITIVE_INF] + answer[NEGATIVE_INF]
+    return [answer[NAN], inf] + [answer[place] + inf for place in places]

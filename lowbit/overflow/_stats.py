@@ -6,9 +6,10 @@ import math
 from typing import Any, NamedTuple
 
 from lowbit._dispatch import find_backend
+from lowbit._typing import Array
 from lowbit.backend import Backend
-from lowbit.formats import _BY_DTYPE, Format, _as_format
-from lowbit.overflow import _limits, _survey
+from lowbit.formats import _BY_DTYPE, Format, FormatLike, _as_format
+from lowbit.overflow import _limits, _ops, _survey
 from lowbit.overflow._survey import EDGES, LARGEST, NAN, NEGATIVE_INF, POSITIVE_INF, SMALLEST, ZERO
 from lowbit.rounding import decode
 
@@ -41,7 +42,7 @@ class TensorStats(NamedTuple):
     nan: Any
     inf: Any
     zero: Any
-    absmax: Any
+    absmax: Array
     absmin: Any
     histogram: Any
     overflow: Any = None
@@ -72,7 +73,7 @@ def _shown(value: Any) -> str:
     return f"{number:.6g}" if isinstance(number, float) else str(number)
 
 
-def tensor_stats(x: Any, fmt: Any = None) -> TensorStats:
+def tensor_stats(x: Array, fmt: FormatLike | None = None) -> TensorStats:
     """Counts the NaNs, infs and zeros of `x`, and finds its range, in one pass.
 
     Args:
@@ -90,11 +91,10 @@ def tensor_stats(x: Any, fmt: Any = None) -> TensorStats:
     """
     backend = find_backend("x", x)
     target = None if fmt is None else _as_format(fmt, "fmt")
-    own = backend._overflow()
-    return (_stats if own is None else own.staged(_stats))(backend, target, x)
+    return backend._staged(_stats)(backend, target, x)
 
 
-def _plan(dtype: str, target: Format | None) -> tuple[tuple[int, ...], list[int]]:
+def _edges(dtype: str, target: Format | None) -> tuple[tuple[int, ...], list[int]]:
     """The edges to ask for, and where the answer has those of the bins and then of `target`."""
     source, exponents = _BY_DTYPE[dtype], _EXPONENTS[_wide(dtype)]
     wanted = [_survey.edge(source, math.ldexp(1, exponent)) for exponent in exponents]
@@ -107,37 +107,40 @@ def _plan(dtype: str, target: Format | None) -> tuple[tuple[int, ...], list[int]
     return tuple(edges), [places[edge] for edge in wanted]
 
 
-_plans: dict[tuple[str, str], tuple[tuple[int, ...], list[int]]] = {}
+_questions: dict[tuple[str, str], tuple[tuple[int, ...], list[int]]] = {}
 
 
-def _planned(dtype: str, target: Format | None) -> tuple[tuple[int, ...], list[int]]:
+def question(dtype: str, target: Format | None) -> tuple[tuple[int, ...], list[int]]:
+    """Cached by hand, so that torch.compile can take it for a constant: tracing takes seconds."""
     key = (dtype, "" if target is None else target._spec)
-    if key not in _plans:
-        _plans[key] = _plan(dtype, target)
-    return _plans[key]
-
-
-# torch.compile then calls it once, where tracing would take seconds.
-_planned._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    if key not in _questions:
+        _questions[key] = _edges(dtype, target)
+    return _questions[key]
 
 
 def _wide(dtype: str) -> str:
     return "float64" if dtype == "float64" else "float32"
 
 
-def _stats(backend: Backend, target: Format | None, x: Any) -> TensorStats:
+def _stats(backend: Backend, target: Format | None, x: Array) -> TensorStats:
     xp, x = backend.xp, _survey.as_floats(backend, "x", x)
     dtype = backend.dtype_name(x)
-    edges, places = _planned(dtype, target)
-    words = _survey.survey(backend, x, edges)
-    reaching = words[xp.asarray(places, device=backend.device(words))]
+    edges, places = question(dtype, target)
+    answer = _ops.survey(backend, x, edges)
+    reaching = answer[xp.asarray(places, device=backend.device(answer))]
     bins = len(_EXPONENTS[_wide(dtype)])
-    zero, codes = words[ZERO], words[LARGEST : SMALLEST + 1]
+    zero, codes = answer[ZERO], answer[LARGEST : SMALLEST + 1]
     if _BY_DTYPE[dtype].specials == "fnu":  # Code 0 is a number like any other.
         codes, zero = xp.stack([codes[0], xp.where(zero > 0, 0, codes[1])]), zero * 0
     bits = xp.where(reaching[0] > 0, _wide_bits(backend, dtype, codes), 0)
     extremes = backend.bitcast(bits, backend.dtype(_wide(dtype)))
-    found = [words[NAN], words[POSITIVE_INF] + words[NEGATIVE_INF], zero, extremes[0], extremes[1]]
+    found = [
+        answer[NAN],
+        answer[POSITIVE_INF] + answer[NEGATIVE_INF],
+        zero,
+        extremes[0],
+        extremes[1],
+    ]
     found.append(reaching[:bins] - reaching[1 : bins + 1])
     if target is not None:
         nonzero, normal, overflow = reaching[-3], reaching[-2], reaching[-1]
@@ -146,7 +149,7 @@ def _stats(backend: Backend, target: Format | None, x: Any) -> TensorStats:
     return TensorStats(*found)
 
 
-def _wide_bits(backend: Backend, dtype: str, codes: Any) -> Any:
+def _wide_bits(backend: Backend, dtype: str, codes: Array) -> Array:
     """The float32 bits, or the float64 bits, of the values of `codes`."""
     xp, fmt = backend.xp, _BY_DTYPE[dtype]
     if fmt.bits > 16:
@@ -155,7 +158,7 @@ def _wide_bits(backend: Backend, dtype: str, codes: Any) -> Any:
     return backend.bitcast(decode(narrow, fmt), xp.int32)
 
 
-def _headroom(backend: Backend, dtype: str, bits: Any, target: Format) -> Any:
+def _headroom(backend: Backend, dtype: str, bits: Array, target: Format) -> Array:
     """Exponents and significands apart: the quotient may overflow, and XLA drops subnormals."""
     xp, fmt, floats = backend.xp, _BY_DTYPE[dtype], backend.dtype(dtype)
     binade = xp.clip((bits >> fmt.mantissa_bits) - 1, min=0)

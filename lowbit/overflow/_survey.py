@@ -1,18 +1,19 @@
 """The one pass over an array that every overflow tool is built on.
 
-A survey reads floats as integer codes, and answers with one integer array: the words named below,
-then for each of the given edges how many finite magnitudes reach it. The C++ core and the portable
-path give the same words.
+A survey reads floats as integer codes, and answers with one integer array: the fields named below,
+then for each of the given edges how many finite magnitudes reach it. In float16, [nan, 0, 1, -4]
+with the edge 0x4000, which is 2, gives [1, 0, 0, 1, 0x4400, 0x3C00, 1] and then [1].
 """
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
+from lowbit._typing import Array
 from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE, Format
+from lowbit.rounding._recode import integer_like
 
 # LARGEST and SMALLEST are the codes of finite magnitudes above zero, or 0 if there are none.
 # FAR_NEGATIVE counts the finite elements below zero whose magnitudes reach the last edge.
@@ -21,10 +22,8 @@ NAN, POSITIVE_INF, NEGATIVE_INF, ZERO, LARGEST, SMALLEST, FAR_NEGATIVE, EDGES = 
 _MOST_COMPARISONS = 8  # With more edges than this, the portable path sorts.
 
 
-def survey(backend: Backend, x: Any, edges: Sequence[int] = ()) -> Any:
-    """The words for the float array `x`. `edges` are codes of its dtype, in rising order."""
-    own = backend._overflow()
-    return portably(backend, x, edges) if own is None else own.survey(x, tuple(edges))
+def count_dtype(backend: Backend) -> str:
+    return "int32" if backend.dtype("int64") is None else "int64"
 
 
 def magnitude_mask(fmt: Format) -> int:
@@ -39,61 +38,51 @@ def edge(fmt: Format, magnitude: float, inclusive: bool = True) -> int:
     return code if inclusive and fmt._value(code) == magnitude else code + 1
 
 
-def codes_of(backend: Backend, x: Any) -> Any:
+def codes_of(backend: Backend, x: Array) -> Array:
     """The bits of each element as an integer, which is signed only from 16 bits."""
-    fmt = _BY_DTYPE[backend.dtype_name(x)]
-    codes = backend.bitcast(x, _integers(backend, fmt))
-    return backend.xp.astype(codes, backend.xp.uint8) if fmt.bits == 4 else codes
+    return backend.bitcast(x, backend.dtype(integer_like(backend.dtype_name(x))))
 
 
-def from_codes(backend: Backend, codes: Any, dtype: str) -> Any:
-    codes = backend.xp.astype(codes, _integers(backend, _BY_DTYPE[dtype]))
+def from_codes(backend: Backend, codes: Array, dtype: str) -> Any:
+    codes = backend.xp.astype(codes, backend.dtype(integer_like(dtype)))
     return backend.bitcast(codes, backend.dtype(dtype))
 
 
-def _integers(backend: Backend, fmt: Format) -> Any:
-    if fmt.bits == 4:  # XLA bitcasts only between equal widths.
-        return backend.dtype("uint4")
-    return backend.dtype("uint8" if fmt.bits <= 8 else f"int{fmt.bits}")
-
-
-def portably(backend: Backend, x: Any, edges: Sequence[int]) -> Any:
-    """A survey made of the backend's own array operations."""
+def portably(backend: Backend, edges: Sequence[int], x: Array) -> Array:
+    """The answer for `x`, which is not empty, from the backend's own array operations."""
     xp, fmt, device = backend.xp, _BY_DTYPE[backend.dtype_name(x)], backend.device(x)
-    word = backend.dtype("int64") or xp.int32
-    if math.prod(x.shape) == 0:
-        return xp.zeros(EDGES + len(edges), dtype=word, device=device)
+    integer = backend.dtype(count_dtype(backend))
     codes = codes_of(backend, x[None, ...])
     codes = xp.astype(codes, xp.int16) if fmt.bits <= 8 else codes
     magnitude = codes & magnitude_mask(fmt)
     if fmt.specials == "fnuz":
         magnitude = xp.where(codes == 0x80, 0xFF, magnitude)
 
-    def count(chosen: Any) -> Any:
-        return xp.astype(xp.asarray(xp.count_nonzero(chosen)), word)
+    def count(chosen: Array) -> Array:
+        return xp.astype(xp.asarray(xp.count_nonzero(chosen)), integer)
 
     top = fmt._max_code
     inf = magnitude == (top + 1 if fmt.has_inf else -1)
     negative_inf = count(inf & (codes != magnitude))
     finite = xp.where(magnitude > top, -1, magnitude)
     largest = xp.clip(xp.max(finite), min=0)
-    words = [
+    fields = [
         count(magnitude > top + fmt.has_inf),
         count(inf) - negative_inf,
         negative_inf,
         count(magnitude == 0),
-        xp.astype(largest, word),
-        xp.astype(xp.min(xp.where(finite > 0, finite, largest)), word),
+        xp.astype(largest, integer),
+        xp.astype(xp.min(xp.where(finite > 0, finite, largest)), integer),
         count((finite >= max(edges[-1] if edges else top + 1, 1)) & (codes != magnitude)),
     ]
     if len(edges) <= _MOST_COMPARISONS:
-        return xp.stack(words + [count(finite >= each) for each in edges])
+        return xp.stack(fields + [count(finite >= each) for each in edges])
     ordered = xp.sort(xp.reshape(finite, (-1,)), stable=False)
     below = xp.searchsorted(ordered, xp.asarray(list(edges), dtype=ordered.dtype, device=device))
-    return xp.concat([xp.stack(words), ordered.shape[0] - xp.astype(below, word)])
+    return xp.concat([xp.stack(fields), ordered.shape[0] - xp.astype(below, integer)])
 
 
-def as_floats(backend: Backend, argument: str, x: Any) -> Any:
+def as_floats(backend: Backend, argument: str, x: Array) -> Any:
     """`x` as real floats: integers widened, and a complex number as its two parts."""
     xp, name = backend.xp, backend.dtype_name(x)
     if name in _BY_DTYPE:

@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import functools
-import importlib
 import inspect
-import sys
-from typing import Any, Callable, TypeVar
+from typing import Callable, TypeVar
 
+from lowbit import _dispatch
 from lowbit._arguments import kind_of
-from lowbit.formats import Format, _as_format
+from lowbit.backend import Backend
+from lowbit.formats import Format, FormatLike, _as_format
 from lowbit.overflow import _nests
 from lowbit.overflow._watching.report import Report
 
 Result = TypeVar("Result")
 
-_FRAMEWORKS = ("torch", "jax")
 
-
-def watch(fn: Callable[..., Result], *, fits: Any = None) -> Callable[..., tuple[Result, Report]]:
+def watch(
+    fn: Callable[..., Result], *, fits: FormatLike | None = None
+) -> Callable[..., tuple[Result, Report]]:
     """`fn`, made to return its result and a `Report` on every operation, backward ones too.
 
     Args:
@@ -41,15 +41,11 @@ def watch(fn: Callable[..., Result], *, fits: Any = None) -> Callable[..., tuple
     target = checked_fits(fits)
 
     @functools.cache
-    def watcher(backend: Any) -> Any:
-        return backend.watcher(fn, target)
+    def watcher(backend: Backend) -> Callable[..., tuple[Result, Report]]:
+        return backend._watcher(fn, target)
 
-    def watched(*args: Any, **kwargs: Any) -> tuple[Result, Report]:
-        backends = [
-            importlib.import_module(f"lowbit.{name}_backend._overflow")
-            for name in _FRAMEWORKS
-            if sys.modules.get(name) is not None
-        ]
+    def watched(*args: object, **kwargs: object) -> tuple[Result, Report]:
+        backends = _dispatch.frameworks()
         owner = _owner(backends, (fn, args, kwargs)) or _owner(backends, _captured(fn))
         if owner is not None:
             return watcher(owner)(*args, **kwargs)
@@ -67,19 +63,19 @@ def watch(fn: Callable[..., Result], *, fits: Any = None) -> Callable[..., tuple
     return watched
 
 
-def checked_fits(fits: Any) -> Format | None:
+def checked_fits(fits: FormatLike | None) -> Format | None:
     return None if fits is None else _as_format(fits, "fits")
 
 
-def _owner(backends: list[Any], nest: Any) -> Any:
+def _owner(backends: list[Backend], nest: object) -> Backend | None:
     for value in _nests.walk(nest):
         for backend in backends:
-            if backend.claims(value):
+            if backend._claims(value):
                 return backend
     return None
 
 
-def _captured(fn: Any) -> list[Any]:
+def _captured(fn: object) -> list[object]:
     """What a function refers to, or what a partial or a bound method holds."""
     if isinstance(fn, functools.partial):
         return [fn.func, fn.args, fn.keywords, _captured(fn.func)]

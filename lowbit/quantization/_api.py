@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar, cast
-
 from lowbit._dispatch import find_backend
+from lowbit._op import Call
+from lowbit._typing import Array, ArrayT, Key
 from lowbit.backend import Backend
-from lowbit.quantization import _plan, _portable, _qtensor
-from lowbit.quantization._plan import Plan
+from lowbit.quantization import _plan, _qtensor
+from lowbit.quantization._ops import FAKE_QUANTIZE, QUANTIZE
+from lowbit.quantization._plan import Quantization
 from lowbit.quantization._qtensor import QTensor
 from lowbit.quantization._scheme import Scheme, as_scheme
 from lowbit.rounding import _checks
-from lowbit.rounding._portable import stream_at
-
-Array = TypeVar("Array")
 
 
 def quantize(
-    x: Array,
+    x: ArrayT,
     scheme: Scheme | str,
     *,
     rounding: str = "nearest",
-    key: Any = None,
+    key: Key = None,
     scale_rule: str | None = None,
-) -> QTensor[Array]:
+) -> QTensor[ArrayT]:
     """Divides each block of `x` by a scale that fits it to the element format, and rounds it.
 
     Elements saturate. A block that holds inf or NaN gets a NaN scale, and so comes back as NaN. No
@@ -47,20 +45,18 @@ def quantize(
     """
     backend, scheme = find_backend("x", x), as_scheme(scheme)
     plan = _checked(backend, x, scheme, rounding, scale_rule)
-    glue = backend._quantization()
-    parts = _for_plugin(backend, plan, x, key) if glue is None else glue.quantize(plan, x, key)
-    padding = _qtensor.padding_of(scheme, cast(Any, x).shape)
-    return _qtensor.assemble(parts, scheme, plan.dtype, padding)
+    parts = backend._run(QUANTIZE, _call(backend, plan, x, key))
+    return _qtensor.assemble(parts, scheme, plan.dtype, _qtensor.padding_of(scheme, x.shape))
 
 
 def fake_quantize(
-    x: Array,
+    x: ArrayT,
     scheme: Scheme | str,
     *,
     rounding: str = "nearest",
-    key: Any = None,
+    key: Key = None,
     scale_rule: str | None = None,
-) -> Array:
+) -> ArrayT:
     """``quantize(x, ...).dequantize()``, with the gradient of the identity.
 
     >>> import numpy as np
@@ -69,17 +65,12 @@ def fake_quantize(
     """
     backend = find_backend("x", x)
     plan = _checked(backend, x, as_scheme(scheme), rounding, scale_rule)
-    glue = backend._quantization()
-    if glue is not None:
-        return glue.fake_quantize(plan, x, key)
-
-    def there_and_back(x: Any) -> Any:
-        return _portable.dequantize(backend, plan, _for_plugin(backend, plan, x, key), x.shape)
-
-    return backend.straight_through(there_and_back, x)
+    return backend._run(FAKE_QUANTIZE, _call(backend, plan, x, key))[0]
 
 
-def _checked(backend: Backend, x: Any, scheme: Scheme, rounding: Any, scale_rule: Any) -> Plan:
+def _checked(
+    backend: Backend, x: Array, scheme: Scheme, rounding: str, scale_rule: str | None
+) -> Quantization:
     dtype = _checks.float_dtype(backend, "x", x)
     _checks.mode(rounding, True)
     if scale_rule is not None:
@@ -91,9 +82,8 @@ def _checked(backend: Backend, x: Any, scheme: Scheme, rounding: Any, scale_rule
                 f"{scheme.scale.name} ones: leave it out"
             )
     _plan.check_rank(_plan.for_rank(scheme, x.ndim), "x", x.ndim)
-    return Plan(_plan.for_rank(scheme, x.ndim), dtype, rounding, scale_rule == "ceil")
+    return Quantization(_plan.for_rank(scheme, x.ndim), dtype, rounding, scale_rule == "ceil")
 
 
-def _for_plugin(backend: Backend, plan: Plan, x: Any, key: Any) -> list[Any]:
-    stream = stream_at(backend, x, backend.key(key), 0) if plan.reads_stream() else None
-    return _portable.quantize(backend, plan, x, stream)
+def _call(backend: Backend, plan: Quantization, x: Array, key: Key) -> Call[Quantization]:
+    return Call(plan, [x], backend._stream(key, 0, x) if plan.reads_stream() else None)

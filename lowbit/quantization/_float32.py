@@ -7,9 +7,10 @@ a rounded reciprocal, and divides inexactly on GPUs. Every array here has at lea
 from __future__ import annotations
 
 import struct
-from typing import Any
+from types import ModuleType
 
 from lowbit._conversion import Conversion, code_dtype
+from lowbit._typing import Array
 from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE, FP16, Format
 from lowbit.rounding import _recode
@@ -25,7 +26,7 @@ def bits_of(number: float) -> int:
     return struct.unpack("<i", struct.pack("<f", number))[0]
 
 
-def from_floats(backend: Backend, x: Any, dtype: str) -> Any:
+def from_floats(backend: Backend, x: Array, dtype: str) -> Array:
     """The float32 bits of `x`. float64 is rounded to odd, and is inf from 2**128."""
     xp = backend.xp
     if dtype == "float32":
@@ -45,7 +46,7 @@ def from_floats(backend: Backend, x: Any, dtype: str) -> Any:
     return xp.astype(magnitude, xp.int32) | (xp.astype(bits >> 32, xp.int32) & SIGN)
 
 
-def to_floats(backend: Backend, bits: Any, dtype: str) -> Any:
+def to_floats(backend: Backend, bits: Array, dtype: str) -> Array:
     """`bits` as an array of `dtype`, rounded to nearest."""
     xp = backend.xp
     if dtype == "float32":
@@ -59,16 +60,18 @@ def to_floats(backend: Backend, bits: Any, dtype: str) -> Any:
     return backend.bitcast(wide | (xp.astype(bits & SIGN, xp.int64) << 32), xp.float64)
 
 
-def encode(backend: Backend, conversion: Conversion, bits: Any, random: Any = None) -> Any:
+def encode(
+    backend: Backend, conversion: Conversion, bits: Array, random: Array | None = None
+) -> Array:
     return _recode.apply(backend, conversion, backend.bitcast(bits, backend.xp.float32), random)
 
 
-def decode(backend: Backend, codes: Any, fmt: Format) -> Any:
+def decode(backend: Backend, codes: Array, fmt: Format) -> Array:
     conversion = Conversion("decode", fmt, code_dtype(fmt), "float32")
     return backend.bitcast(_recode.apply(backend, conversion, codes, None), backend.xp.int32)
 
 
-def split(backend: Backend, magnitude: Any) -> tuple[Any, Any]:
+def split(backend: Backend, magnitude: Array) -> tuple[Array, Array]:
     """A significand in [2**23, 2**24) and a biased exponent. Zero comes out as 2**-276."""
     xp = backend.xp
     lifted = backend.bitcast(xp.astype(magnitude, xp.float32), xp.int32) - (149 << 23)
@@ -76,7 +79,7 @@ def split(backend: Backend, magnitude: Any) -> tuple[Any, Any]:
     return (normal & (MIN_NORMAL - 1)) | MIN_NORMAL, normal >> 23
 
 
-def divide(backend: Backend, a: Any, b: Any) -> Any:
+def divide(backend: Backend, a: Array, b: Array) -> Array:
     """a / b, for a finite magnitude and a finite positive one."""
     xp = backend.xp
     (top, top_exponent), (bottom, bottom_exponent) = split(backend, a), split(backend, b)
@@ -90,7 +93,7 @@ def divide(backend: Backend, a: Any, b: Any) -> Any:
     return xp.where(a == 0, 0, quotient)
 
 
-def multiply(backend: Backend, a: Any, b: Any) -> Any:
+def multiply(backend: Backend, a: Array, b: Array) -> Array:
     """a * b, for any floats. Every NaN comes out as NAN."""
     xp = backend.xp
     sign, a, b = (a ^ b) & SIGN, a & MAGNITUDE, b & MAGNITUDE
@@ -106,7 +109,7 @@ def multiply(backend: Backend, a: Any, b: Any) -> Any:
     return xp.where((a > INF) | (b > INF) | (zero & inf), NAN, product | sign)
 
 
-def _join(xp: Any, significand: Any, exponent: Any) -> Any:
+def _join(xp: ModuleType, significand: Array, exponent: Array) -> Array:
     """significand * 2**(exponent - 152) to nearest. It is in [2**25, 2**27), and odd if inexact."""
     carry = significand >> 26
     exponent = exponent + carry

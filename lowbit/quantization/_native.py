@@ -6,15 +6,17 @@ import functools
 import math
 from collections.abc import Sequence
 
-from lowbit import _core, _native
+import numpy as np
+
+from lowbit import _native
 from lowbit._conversion import FLOAT_DTYPES, Conversion, code_dtype
 from lowbit.formats import BF16, E8M0
 from lowbit.quantization._float32 import bits_of
-from lowbit.quantization._plan import Plan
+from lowbit.quantization._plan import Quantization
 from lowbit.quantization._scheme import Scheme
 
 
-def words(plan: Plan) -> list[int]:
+def fields(plan: Quantization) -> list[int]:
     scheme, element = plan.scheme, plan.scheme.element
     # Codes decode faster to bfloat16, where that is exact.
     values = "bfloat16" if element.mantissa_bits <= BF16.mantissa_bits else "float32"
@@ -33,11 +35,11 @@ def words(plan: Plan) -> list[int]:
         scheme.global_scale,
         *map(bits_of, limits),
         bits_of(element.max * scheme.scale.max if scheme.global_scale else 1),
-        *[word for conversion in conversions for word in _native.words(conversion)],
+        *[field for conversion in conversions for field in _native.fields(conversion)],
     ]
 
 
-def _quotient_dtype(plan: Plan) -> str:
+def _quotient_dtype(plan: Quantization) -> str:
     """bfloat16, which encodes twice as fast, wherever rounding to odd in it changes no code."""
     if plan.dtype == "bfloat16" and plan.scheme._has_power_of_two_scales:
         harmless = plan.rounding not in ("up", "down")  # Exact, unless it underflows.
@@ -48,8 +50,8 @@ def _quotient_dtype(plan: Plan) -> str:
 
 
 @functools.lru_cache(maxsize=256)
-def compiled(plan: Plan) -> _core.Quantization:
-    return _core.Quantization(words(plan))
+def compiled(plan: Quantization) -> _native.core.Quantization:
+    return _native.core.Quantization(fields(plan))
 
 
 def grid(scheme: Scheme, shape: Sequence[int], examples: int = 0) -> tuple[int, ...]:
@@ -62,5 +64,7 @@ def grid(scheme: Scheme, shape: Sequence[int], examples: int = 0) -> tuple[int, 
     return math.prod(shape[:examples]), math.prod(matrices), rows, columns, *sides
 
 
-def serves(shape: Sequence[int]) -> bool:
-    return _native.enabled and 0 not in shape
+def attributes(plan: Quantization, shape: Sequence[int], examples: int) -> dict[str, np.ndarray]:
+    """Those of the XLA handlers."""
+    sizes = grid(plan.scheme, shape, examples)
+    return {"plan": np.array(fields(plan), np.int32), "grid": np.array(sizes, np.int64)}

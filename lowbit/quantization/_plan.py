@@ -7,17 +7,17 @@ and a global scale of its own.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple, NoReturn
+from typing import NamedTuple
 
 from lowbit._arguments import kind_of
 from lowbit._conversion import FLOAT_DTYPES, ROUNDINGS, Conversion, code_dtype
+from lowbit._op import Result
+from lowbit._typing import Array, Shape
 from lowbit.backend import Backend
 from lowbit.quantization._scheme import Scheme, from_spec
 
-Shape = tuple[int, ...]
 
-
-class Plan(NamedTuple):
+class Quantization(NamedTuple):
     """`dtype` names the floats that are read or written. `ceil` is the rule for E8M0 scales."""
 
     scheme: Scheme
@@ -40,10 +40,10 @@ class Plan(NamedTuple):
         return " ".join([self.scheme._spec, self.dtype, self.rounding, rule])
 
     @staticmethod
-    def from_text(text: str) -> Plan:
-        words = text.split(" ")
-        if len(words) == 4 and words[1] in FLOAT_DTYPES and words[2] in ROUNDINGS:
-            plan = Plan(from_spec(words[0]), words[1], words[2], words[3] == "ceil")
+    def from_text(text: str) -> Quantization:
+        fields = text.split(" ")
+        if len(fields) == 4 and fields[1] in FLOAT_DTYPES and fields[2] in ROUNDINGS:
+            plan = Quantization(from_spec(fields[0]), fields[1], fields[2], fields[3] == "ceil")
             if plan.to_text() == text:
                 return plan
         raise ValueError(f"{text!r} describes no quantization")
@@ -80,7 +80,7 @@ def _blocks_in(size: int, side: int | None) -> int:
     return 1 if side is None else (size + side - 1) // side
 
 
-def part_types(scheme: Scheme, shape: Sequence[int], examples: int) -> list[tuple[Shape, str]]:
+def part_types(scheme: Scheme, shape: Sequence[int], examples: int) -> list[Result]:
     """The shapes and dtypes of the codes, the stored scales and any global scale."""
     parts = [
         (codes_shape(scheme, shape), code_dtype(scheme.element)),
@@ -89,16 +89,9 @@ def part_types(scheme: Scheme, shape: Sequence[int], examples: int) -> list[tupl
     return [*parts, (tuple(shape[:examples]), "float32")] if scheme.global_scale else parts
 
 
-def examples_in(scheme: Scheme, parts: Sequence[Any]) -> int:
+def examples_in(scheme: Scheme, parts: Sequence[Array]) -> int:
     """How many axes count examples, where that matters to the value of `parts`."""
     return parts[-1].ndim if scheme.block is None or scheme.global_scale else 0
-
-
-def refuse_gradient() -> NoReturn:
-    raise ValueError(
-        "dequantize has no gradient, but one is wanted for the scales: detach them, or train "
-        "through fake_quantize"
-    )
 
 
 def check_rank(scheme: Scheme, argument: str, ndim: int) -> None:
@@ -110,7 +103,7 @@ def check_rank(scheme: Scheme, argument: str, ndim: int) -> None:
 
 
 def check_parts(
-    backend: Backend, scheme: Scheme, parts: Sequence[Any], shape: Sequence[int]
+    backend: Backend, scheme: Scheme, parts: Sequence[Array], shape: Sequence[int]
 ) -> None:
     """Checks all that dequantizing trusts."""
     if len(parts) != 2 + scheme.global_scale:

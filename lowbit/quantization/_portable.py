@@ -1,58 +1,74 @@
 """The portable path: the core's bytes from any backend's integer array operations.
 
 It reads as the specification. Floats are float32 bits in int32, whose order is that of magnitudes.
+
+For the block [0.7, -11] in MXFP4, the largest magnitude 11 gives the scale 2, which is stored as
+the E8M0 code 128. The quotients [0.35, -5.5] round to [0.5, -6], and their codes share one byte.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Callable
+from types import ModuleType
+from typing import Callable
 
+from lowbit import _chunks
 from lowbit._conversion import Conversion
+from lowbit._op import Result
+from lowbit._stream import Stream
+from lowbit._typing import Array
 from lowbit.backend import Backend
 from lowbit.quantization import _float32 as f32
 from lowbit.quantization._float32 import INF, MAGNITUDE, MIN_NORMAL, NAN, SIGN
-from lowbit.quantization._plan import Plan, codes_shape, part_types, scales_shape
+from lowbit.quantization._plan import Quantization, codes_shape, part_types, scales_shape
 from lowbit.quantization._scheme import FP32, Scheme
-from lowbit.rounding._packing import regroup_portably
-from lowbit.rounding._portable import CHUNK
-from lowbit.rounding._stream import Stream, random_bits, row_major
+from lowbit.rounding._fields import regroup
+from lowbit.rounding._generator import random_bits
 
 
 def quantize(
-    backend: Backend, plan: Plan, x: Any, stream: Stream | None, examples: int = 0, shards: int = 1
-) -> list[Any]:
-    """The codes, the stored scales and, if the scheme has one, the global scale."""
-    xp, scheme, shape = backend.xp, plan.scheme, tuple(x.shape)
-    types = part_types(scheme, shape, examples)
-    if x.ndim == examples:  # A scalar is a row of one.
-        x, stream = x[..., None], None if stream is None else stream._replace(strides=(1,))
-    maxima, finite_maximum = _maxima(backend, plan, x, examples)
+    backend: Backend,
+    plan: Quantization,
+    stream: Stream | None,
+    examples: int,
+    x: Array,
+    largest: Array | None = None,
+) -> list[Array]:
+    """The codes, the stored scales and any global scale. `largest` is the whole array's `peak`."""
+    xp, scheme = backend.xp, plan.scheme
+    types = part_types(scheme, tuple(x.shape), examples)
+    x = x[..., None] if x.ndim == examples else x  # A scalar is a row of one.
+    if largest is None and (scheme.block is None or scheme.global_scale):
+        largest = peak(backend, plan, x, examples)
+    if largest is not None:
+        largest = xp.reshape(largest, (*x.shape[:examples], *[1] * (x.ndim - examples)))
+    maxima = largest if scheme.block is None else _maxima(backend, plan, x, scheme.block)
     global_scale = None
-    if scheme.global_scale:
-        ideal = _fitted(backend, finite_maximum, scheme.element.max * scheme.scale.max)
-        global_scale = xp.where(finite_maximum == 0, MIN_NORMAL, ideal)
+    if scheme.global_scale and largest is not None:
+        ideal = _fitted(backend, largest, scheme.element.max * scheme.scale.max)
+        global_scale = xp.where(largest == 0, MIN_NORMAL, ideal)
     scales = _stored_scales(backend, plan, maxima, global_scale)
-    divisors = _scale_bits(backend, scheme, scales)
+    divisors = _scale_bits(backend, scheme, scales) & MAGNITUDE  # A FNUZ NaN has its sign set.
     if global_scale is not None:
         divisors = xp.clip(f32.multiply(backend, divisors, global_scale), min=1)
 
-    def encode(x: Any, divisors: Any, start: int) -> Any:
-        random = None
-        if stream is not None:
-            place = stream._replace(strides=row_major(x.shape[examples:]), start=start)
-            random = random_bits(xp, x.shape, place, backend.device(x), shards)
+    def encode(x: Array, divisors: Array, start: int) -> Array:
+        place = stream.advanced(xp, start) if stream is not None and start else stream
+        random = None if place is None else random_bits(backend, x, place)
         return _codes(backend, plan, x, divisors, random)
 
-    codes = _by_rows(backend, scheme, encode, x, divisors, x.shape, types[0], examples == 0)
+    in_chunks = examples == 0 and not (stream is not None and stream.strides)
+    codes = _by_rows(backend, scheme, encode, x, divisors, x.shape, types[0], in_chunks)
     parts = [codes, scales]
     if global_scale is not None:
         parts.append(backend.bitcast(global_scale, xp.float32))
     return [xp.reshape(part, size) for part, (size, _) in zip(parts, types)]
 
 
-def dequantize(backend: Backend, plan: Plan, parts: Sequence[Any], shape: Sequence[int]) -> Any:
+def dequantize(
+    backend: Backend, plan: Quantization, parts: Sequence[Array], shape: Sequence[int]
+) -> Array:
     xp, scheme, fmt = backend.xp, plan.scheme, plan.scheme.element
     full = tuple(shape) or (1,)
     codes = xp.reshape(parts[0], codes_shape(scheme, full))
@@ -60,9 +76,9 @@ def dequantize(backend: Backend, plan: Plan, parts: Sequence[Any], shape: Sequen
         xp.reshape(part, (*part.shape, *[1] * (len(full) - part.ndim))) for part in parts[1:]
     )
 
-    def decode(codes: Any, scales: Any, _: int) -> Any:
+    def decode(codes: Array, scales: Array, _: int) -> Array:
         if fmt.bits < 8:
-            codes = regroup_portably(backend, codes, 8, fmt.bits, full[-1])
+            codes = regroup(backend, codes, 8, fmt.bits, full[-1])
         values = f32.multiply(backend, f32.decode(backend, codes, fmt), scales)
         for factor in global_scale:
             factor = backend.bitcast(factor, xp.int32)
@@ -76,31 +92,31 @@ def dequantize(backend: Backend, plan: Plan, parts: Sequence[Any], shape: Sequen
     return xp.reshape(values, tuple(shape))
 
 
-def _maxima(backend: Backend, plan: Plan, x: Any, examples: int) -> tuple[Any, Any]:
-    """Each block's largest magnitude, and each example's largest finite one if that is needed."""
-    xp, scheme = backend.xp, plan.scheme
-    own_axes = tuple(range(examples, x.ndim))
-    one_each = (*x.shape[:examples], *[1] * len(own_axes))
+def peak(backend: Backend, plan: Quantization, x: Array, examples: int) -> Array:
+    """Each example's largest magnitude. A global scale heeds only the finite ones."""
+    xp = backend.xp
     if 0 in x.shape:
-        blocks = one_each if scheme.block is None else scales_shape(scheme, x.shape)
-        maxima, finite = (
-            xp.zeros(size, dtype=xp.int32, device=backend.device(x)) for size in (blocks, one_each)
-        )
-        return maxima, finite
+        return xp.zeros(x.shape[:examples], dtype=xp.int32, device=backend.device(x))
+    magnitudes = f32.from_floats(backend, x[..., None], plan.dtype) & MAGNITUDE
+    if plan.scheme.global_scale:
+        magnitudes = xp.where(magnitudes < INF, magnitudes, 0)
+    return xp.max(magnitudes, axis=tuple(range(examples, x.ndim + 1)))
 
+
+def _maxima(backend: Backend, plan: Quantization, x: Array, block: Sequence[int | None]) -> Array:
+    """Each block's largest magnitude."""
+    xp = backend.xp
+    if 0 in x.shape:
+        shape = scales_shape(plan.scheme, x.shape)
+        return xp.zeros(shape, dtype=xp.int32, device=backend.device(x))
     magnitudes = f32.from_floats(backend, x, plan.dtype) & MAGNITUDE
-    if scheme.block is None:
-        return xp.max(magnitudes, axis=own_axes, keepdims=True), None
-    finite = None
-    if scheme.global_scale:
-        finite = xp.max(xp.where(magnitudes < INF, magnitudes, 0), axis=own_axes, keepdims=True)
     for axis in (-1, -2):
-        if scheme.block[axis] != 1:
-            magnitudes = _block_max(xp, magnitudes, x.ndim + axis, scheme.block[axis])
-    return magnitudes, finite
+        if block[axis] != 1:
+            magnitudes = _block_max(xp, magnitudes, x.ndim + axis, block[axis])
+    return magnitudes
 
 
-def _block_max(xp: Any, magnitudes: Any, axis: int, side: int | None) -> Any:
+def _block_max(xp: ModuleType, magnitudes: Array, axis: int, side: int | None) -> Array:
     shape, before = magnitudes.shape, (slice(None),) * axis
     if side is None or side >= shape[axis]:
         return xp.max(magnitudes, axis=axis, keepdims=True)
@@ -115,14 +131,16 @@ def _block_max(xp: Any, magnitudes: Any, axis: int, side: int | None) -> Any:
     return xp.concat([maxima, xp.max(ragged, axis=axis, keepdims=True)], axis=axis)
 
 
-def _fitted(backend: Backend, maxima: Any, top: float) -> Any:
+def _fitted(backend: Backend, maxima: Array, top: float) -> Array:
     """maxima / top. A subnormal is taken one step up, so that its coarseness clips nothing."""
     xp = backend.xp
     quotient = f32.divide(backend, maxima, xp.full_like(maxima, f32.bits_of(top)))
     return xp.where(quotient < MIN_NORMAL, quotient + 1, quotient)
 
 
-def _stored_scales(backend: Backend, plan: Plan, maxima: Any, global_scale: Any) -> Any:
+def _stored_scales(
+    backend: Backend, plan: Quantization, maxima: Array, global_scale: Array | None
+) -> Array:
     xp, element, fmt = backend.xp, plan.scheme.element, plan.scheme.scale
     if plan.scheme._has_power_of_two_scales:
         significand, exponent = f32.split(backend, maxima)
@@ -145,13 +163,15 @@ def _stored_scales(backend: Backend, plan: Plan, maxima: Any, global_scale: Any)
     )
 
 
-def _scale_bits(backend: Backend, scheme: Scheme, scales: Any) -> Any:
+def _scale_bits(backend: Backend, scheme: Scheme, scales: Array) -> Array:
     if scheme._has_float32_scales:
         return backend.bitcast(scales, backend.xp.int32)
     return f32.decode(backend, scales, scheme.scale)
 
 
-def _codes(backend: Backend, plan: Plan, x: Any, divisors: Any, random: Any) -> Any:
+def _codes(
+    backend: Backend, plan: Quantization, x: Array, divisors: Array, random: Array | None
+) -> Array:
     xp, fmt = backend.xp, plan.scheme.element
     bits = f32.from_floats(backend, x, plan.dtype)
     magnitudes = bits & MAGNITUDE
@@ -161,19 +181,19 @@ def _codes(backend: Backend, plan: Plan, x: Any, divisors: Any, random: Any) -> 
     codes = f32.encode(backend, plan.elements, quotients, random)
     if fmt.bits >= 8:
         return codes
-    return regroup_portably(backend, codes, fmt.bits, 8, codes_shape(plan.scheme, x.shape)[-1])
+    return regroup(backend, codes, fmt.bits, 8, codes_shape(plan.scheme, x.shape)[-1])
 
 
 def _by_rows(
     backend: Backend,
     scheme: Scheme,
-    function: Callable[[Any, Any, int], Any],
-    source: Any,
-    scales: Any,
+    function: Callable[[Array, Array, int], Array],
+    source: Array,
+    scales: Array,
     shape: Sequence[int],
-    result: tuple[Sequence[int], str],
+    result: Result,
     in_chunks: bool,
-) -> Any:
+) -> Array:
     """function(rows of `source`, the scale of each of their elements, index of the first one)."""
     xp, device, dtype = backend.xp, backend.device(source), backend.dtype(result[1])
     if 0 in shape:
@@ -182,13 +202,13 @@ def _by_rows(
     if len(shape) > 1:
         scales = _spread(xp, scales, len(shape) - 2, down, shape[-2])
     rows, columns = math.prod(shape[:-1]), shape[-1]
-    if not (in_chunks and backend.mutable and rows > 1 and rows * columns > CHUNK):
+    if not (in_chunks and backend.mutable and rows > 1 and rows * columns > _chunks.CHUNK):
         return function(source, _spread(xp, scales, len(shape) - 1, across, columns), 0)
 
     scales = xp.reshape(xp.broadcast_to(scales, (*shape[:-1], scales.shape[-1])), (rows, -1))
     source = xp.reshape(source, (rows, -1))
     out = xp.empty((rows, result[0][-1]), dtype=dtype, device=device)
-    step = max(CHUNK // columns, 1)
+    step = max(_chunks.CHUNK // columns, 1)
     for row in range(0, rows, step):
         chunk = (slice(row, min(row + step, rows)), ...)
         spread = _spread(xp, scales[chunk], 1, across, columns)
@@ -196,7 +216,7 @@ def _by_rows(
     return out
 
 
-def _spread(xp: Any, scales: Any, axis: int, side: int | None, size: int) -> Any:
+def _spread(xp: ModuleType, scales: Array, axis: int, side: int | None, size: int) -> Array:
     """Repeats each scale over its block, unless it broadcasts there as it is."""
     shape = scales.shape
     if side is None or side == 1 or shape[axis] == 1:

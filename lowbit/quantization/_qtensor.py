@@ -3,26 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NoReturn
 
 from lowbit._arguments import is_int, kind_of
 from lowbit._conversion import FLOAT_DTYPES
 from lowbit._dispatch import find_backend
+from lowbit._op import Call
+from lowbit._typing import ArrayT, DType
 from lowbit.backend import Backend
-from lowbit.formats import _DTYPE_NAMES, Format
-from lowbit.quantization import _plan, _portable
-from lowbit.quantization._plan import Plan
+from lowbit.formats import _DTYPE_NAMES, Format, FormatLike
+from lowbit.quantization import _plan
+from lowbit.quantization._ops import DEQUANTIZE
+from lowbit.quantization._plan import Quantization
 from lowbit.quantization._scheme import Scheme, as_scheme, from_spec
 from lowbit.rounding import decode
 from lowbit.rounding._api import result_dtype
-
-Array = TypeVar("Array")
 
 PART_NAMES = ("codes", "stored_scales", "global_scale")
 _VERSION = "lowbit.QTensor/1"
 
 
-class QTensor(Generic[Array]):
+class QTensor(Generic[ArrayT]):
     """Codes and the scales of their blocks: value = code's value * scale * global scale.
 
     `quantize` makes one. It is a pytree in torch and JAX, and can be pickled. To make one from
@@ -51,23 +52,22 @@ class QTensor(Generic[Array]):
     __module__ = "lowbit"  # Pickles name it.
 
     # The shape follows from that of the codes, so that vmap and scan can add and drop first axes.
-    _parts: tuple[Any, ...]
+    _parts: tuple[ArrayT, ...]
     _scheme: Scheme
     _dtype: str
     _padding: int  # How many more codes the bytes of a row have room for.
 
     def __init__(
         self,
-        codes: Array,
-        scales: Array,
+        codes: ArrayT,
+        scales: ArrayT,
         scheme: Scheme | str,
         shape: Sequence[int] | None = None,
         *,
-        global_scale: Array | None = None,
-        dtype: Any = "float32",
+        global_scale: ArrayT | None = None,
+        dtype: FormatLike = "float32",
     ) -> None:
         backend, scheme = find_backend("codes", codes), as_scheme(scheme)
-        backend._quantization()  # Registers the class with the framework.
         parts = [
             _as_codes(backend, codes, scheme.element),
             _as_codes(backend, scales, scheme.scale),
@@ -87,23 +87,23 @@ class QTensor(Generic[Array]):
         return self._scheme
 
     @property
-    def codes(self) -> Array:
+    def codes(self) -> ArrayT:
         """The elements' codes, packed along the last axis if they have under 8 bits."""
         return self._parts[0]
 
     @property
-    def stored_scales(self) -> Array:
+    def stored_scales(self) -> ArrayT:
         """The scales as they are kept: float32, or else the codes of the scheme's scale format."""
         return self._parts[1]
 
     @property
-    def scales(self) -> Array:
+    def scales(self) -> ArrayT:
         """The blocks' scales as float32 values, without the global scale."""
         stored = self.stored_scales
         return stored if self._scheme._has_float32_scales else decode(stored, self._scheme.scale)
 
     @property
-    def global_scale(self) -> Array | None:
+    def global_scale(self) -> ArrayT | None:
         """The float32 scalar that multiplies every scale, or None in a scheme without one."""
         return self._parts[2] if len(self._parts) > 2 else None
 
@@ -121,7 +121,7 @@ class QTensor(Generic[Array]):
         return self._parts[0].ndim
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> DType:
         """The dtype that `dequantize` gives by default."""
         backend = find_backend("codes", self.codes)
         return backend.xp.result_type(backend.dtype(self._dtype))  # As an array's, not a class.
@@ -138,7 +138,7 @@ class QTensor(Generic[Array]):
             total += size
         return total
 
-    def dequantize(self, dtype: Any = None) -> Array:
+    def dequantize(self, dtype: FormatLike | None = None) -> ArrayT:
         """The values, computed in float32 and rounded to nearest in `dtype`.
 
         >>> import numpy as np, lowbit
@@ -147,14 +147,11 @@ class QTensor(Generic[Array]):
         """
         backend, shape = find_backend("codes", self.codes), self.shape
         result = _float_name(backend, self._dtype if dtype is None else dtype)
-        plan = Plan(_plan.for_rank(self._scheme, len(shape)), result)
+        plan = Quantization(_plan.for_rank(self._scheme, len(shape)), result)
         _plan.check_parts(backend, plan.scheme, self._parts, shape)
-        glue = backend._quantization()
-        if glue is None:
-            return _portable.dequantize(backend, plan, self._parts, shape)
-        return glue.dequantize(plan, list(self._parts), shape)
+        return backend._run(DEQUANTIZE, Call(plan, self._parts, shape=shape))[0]
 
-    def to(self, device: Any) -> QTensor[Array]:
+    def to(self, device: object) -> QTensor[ArrayT]:
         """The same codes and scales on `device`, given as the framework names it.
 
         >>> import torch, lowbit
@@ -165,7 +162,7 @@ class QTensor(Generic[Array]):
         parts = [xp.asarray(part, device=device) for part in self._parts]
         return assemble(parts, self._scheme, self._dtype, self._padding)
 
-    def state_dict(self) -> dict[str, Array]:
+    def state_dict(self) -> dict[str, ArrayT]:
         """Plain arrays that hold all of it, for safetensors, `numpy.savez` and the like.
 
         >>> import numpy as np, lowbit
@@ -181,7 +178,7 @@ class QTensor(Generic[Array]):
         return {**dict(zip(PART_NAMES, self._parts)), "header": header}
 
     @staticmethod
-    def from_state_dict(state: Mapping[str, Array]) -> QTensor[Array]:
+    def from_state_dict(state: Mapping[str, ArrayT]) -> QTensor[ArrayT]:
         """The inverse of `state_dict`. The arrays may be those of another framework by now.
 
         >>> import numpy as np, lowbit
@@ -202,7 +199,7 @@ class QTensor(Generic[Array]):
         if backend.dtype_name(header) != "uint8" or header.ndim != 1:
             raise TypeError(f"header must be a uint8 vector, got {header.dtype} {header.shape}")
         text = bytes(header.tolist() if hasattr(header, "tolist") else map(int, header))
-        q: QTensor[Array] = object.__new__(QTensor)
+        q: QTensor[ArrayT] = object.__new__(QTensor)
         q.__setstate__((text.decode(errors="replace"), *[state[name] for name in names]))
         scheme = _plan.for_rank(q.scheme, q.ndim)
         _plan.check_parts(find_backend("codes", q.codes), scheme, q._parts, q.shape)
@@ -214,7 +211,7 @@ class QTensor(Generic[Array]):
         shape, nbytes = self.shape, self.nbytes
         return f"QTensor({self._scheme}, shape={shape}, dtype={self._dtype}, nbytes={nbytes})"
 
-    def __array__(self, *_: Any, **__: Any) -> Any:
+    def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("a QTensor is not an array: call its dequantize() for the values")
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -224,7 +221,7 @@ class QTensor(Generic[Array]):
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         header, *parts = state
         if hasattr(parts[0], "dtype"):
-            find_backend("codes", parts[0])._quantization()  # Registers the class.
+            find_backend("codes", parts[0])  # Loading it registers the class with the framework.
         self._scheme, self._dtype, self._padding = parse_header(header)
         self._parts = tuple(_viewed(part, "int16", "uint16") for part in parts)
 
@@ -236,27 +233,27 @@ class QTensor(Generic[Array]):
 __test__ = {"QTensor": QTensor}  # doctest passes over a class that names another module.
 
 
-def assemble(parts: Sequence[Any], scheme: Scheme, dtype: str, padding: int) -> QTensor[Any]:
+def assemble(parts: Sequence[ArrayT], scheme: Scheme, dtype: str, padding: int) -> QTensor[ArrayT]:
     """A QTensor of parts that need no check or, in a pytree, may be anything."""
-    q: QTensor[Any] = object.__new__(QTensor)
+    q: QTensor[ArrayT] = object.__new__(QTensor)
     q._parts, q._scheme, q._dtype, q._padding = tuple(parts), scheme, dtype, padding
     return q
 
 
 def parse_header(header: str) -> tuple[Scheme, str, int]:
     """The scheme, the dtype and the padding."""
-    words = header.split(" ")
-    if len(words) == 4 and words[0] == _VERSION and words[2] in FLOAT_DTYPES:
-        scheme = from_spec(words[1])
-        if words[3] in [str(count) for count in range(7 // scheme.element.bits + 1)]:
-            return scheme, words[2], int(words[3])
+    fields = header.split(" ")
+    if len(fields) == 4 and fields[0] == _VERSION and fields[2] in FLOAT_DTYPES:
+        scheme = from_spec(fields[1])
+        if fields[3] in [str(count) for count in range(7 // scheme.element.bits + 1)]:
+            return scheme, fields[2], int(fields[3])
     raise ValueError(
         f"the header {header!r} is not that of a {_VERSION}: the file is damaged, or needs a newer "
         "lowbit"
     )
 
 
-def _viewed(part: Any, source: str, result: str) -> Any:
+def _viewed(part: ArrayT, source: str, result: str) -> ArrayT:
     if str(getattr(part, "dtype", "")).rpartition(".")[2] != source:
         return part
     backend = find_backend("codes", part)
@@ -275,11 +272,11 @@ def padding_of(scheme: Scheme, shape: Sequence[int]) -> int:
     return 7
 
 
-def _is_size(size: Any) -> bool:
+def _is_size(size: int) -> bool:
     return (is_int(size) or kind_of(size) == "torch.SymInt") and size >= 0
 
 
-def _as_codes(backend: Backend, array: Any, fmt: Format) -> Any:
+def _as_codes(backend: Backend, array: ArrayT, fmt: Format) -> ArrayT:
     """The bits of an array in the framework's own dtype for `fmt`; any other array as it is."""
     own_dtype = _DTYPE_NAMES.get(fmt._spec) if fmt.bits in (8, 16) else None
     if backend.owns(array) and backend.dtype_name(array) == own_dtype:
@@ -287,7 +284,7 @@ def _as_codes(backend: Backend, array: Any, fmt: Format) -> Any:
     return array
 
 
-def _float_name(backend: Backend, dtype: Any) -> str:
+def _float_name(backend: Backend, dtype: FormatLike) -> str:
     name = result_dtype(backend, dtype)
     if name not in FLOAT_DTYPES:
         raise TypeError(f"dtype must be bfloat16, float16, float32 or float64, got {name}")

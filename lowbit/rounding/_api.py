@@ -2,30 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
-
 from lowbit._arguments import as_int
 from lowbit._conversion import FLOAT_DTYPES, Conversion, code_dtype
 from lowbit._dispatch import find_backend
+from lowbit._op import Call
+from lowbit._typing import ArrayT, Key, Offset
 from lowbit.backend import Backend
-from lowbit.formats import _BY_NAME, _DTYPE_NAMES, E3M4, E4M3, E5M2, Format, _name_of
-from lowbit.rounding import _checks, _portable
-
-Array = TypeVar("Array")
+from lowbit.formats import _BY_NAME, _DTYPE_NAMES, E3M4, E4M3, E5M2, Format, FormatLike, _name_of
+from lowbit.rounding import _checks
+from lowbit.rounding._ops import CONVERT
 
 _FP8_BY_MANTISSA = {1: Format(6, 1), 2: E5M2, 3: E4M3, 4: E3M4, 5: Format(2, 5)}
 
 
 def encode(
-    x: Array,
-    fmt: Any,
+    x: ArrayT,
+    fmt: FormatLike,
     *,
     rounding: str = "nearest",
     saturate: bool = False,
-    key: Any = None,
-    offset: Any = 0,
-    out: Array | None = None,
-) -> Array:
+    key: Key = None,
+    offset: Offset = 0,
+    out: ArrayT | None = None,
+) -> ArrayT:
     """Rounds `x` to `fmt`, once, and returns the codes: uint8, or uint16 above 8 bits.
 
     Args:
@@ -56,7 +55,9 @@ def encode(
     return _run(backend, conversion, x, key, offset, out)
 
 
-def decode(codes: Array, fmt: Any, *, dtype: Any = None, out: Array | None = None) -> Array:
+def decode(
+    codes: ArrayT, fmt: FormatLike, *, dtype: FormatLike | None = None, out: ArrayT | None = None
+) -> ArrayT:
     """The values of `codes`, as `encode` gives them.
 
     Args:
@@ -86,15 +87,15 @@ def decode(codes: Array, fmt: Any, *, dtype: Any = None, out: Array | None = Non
 
 
 def cast(
-    x: Array,
-    dtype: Any,
+    x: ArrayT,
+    dtype: FormatLike,
     *,
     rounding: str = "nearest",
     saturate: bool = False,
-    key: Any = None,
-    offset: Any = 0,
-    out: Array | None = None,
-) -> Array:
+    key: Key = None,
+    offset: Offset = 0,
+    out: ArrayT | None = None,
+) -> ArrayT:
     """Rounds `x` as `encode` does, and returns it in the framework's own narrow `dtype`.
 
     The gradient is straight-through, but the frameworks give it the narrow dtype on its way in.
@@ -118,14 +119,14 @@ def cast(
 
 
 def round_to(
-    x: Array,
-    fmt: Any,
+    x: ArrayT,
+    fmt: FormatLike,
     *,
     rounding: str = "nearest",
     saturate: bool = False,
-    key: Any = None,
-    offset: Any = 0,
-) -> Array:
+    key: Key = None,
+    offset: Offset = 0,
+) -> ArrayT:
     """Rounds `x` as `encode` does, and keeps its dtype. The gradient is straight-through.
 
     A result that the dtype can't hold overflows, or when saturating becomes the largest value
@@ -145,7 +146,7 @@ def round_to(
     return _run(backend, conversion, x, key, offset, None)
 
 
-def random_bits(x: Array, *, key: Any, offset: Any = 0) -> Array:
+def random_bits(x: ArrayT, *, key: Key, offset: Offset = 0) -> ArrayT:
     """The int32 R in [0, 65536) that stochastic rounding gives each element of `x`.
 
     R depends on `key` and on `offset` plus the element's row-major index, and on nothing else. With
@@ -162,8 +163,8 @@ def random_bits(x: Array, *, key: Any, offset: Any = 0) -> Array:
 
 
 def round_to_fp8_represented_as_int8(
-    t: Array, n_mantissa: int, out: Array | None = None, *, key: Any = None
-) -> Array:
+    t: ArrayT, n_mantissa: int, out: ArrayT | None = None, *, key: Key = None
+) -> ArrayT:
     """Rounds `t` stochastically to an 8-bit float, without saturating, and returns uint8 codes.
 
     `n_mantissa` 3 is `E4M3` and 2 is `E5M2`; 1, 4 and 5 are the IEEE-style formats. `key` and `out`
@@ -180,7 +181,7 @@ def round_to_fp8_represented_as_int8(
     return _run(backend, conversion, t, key, 0, out)
 
 
-def undo_int8_fp8(fp8_tensor: Array, n_mantissa: int, out: Array | None = None) -> Array:
+def undo_int8_fp8(fp8_tensor: ArrayT, n_mantissa: int, out: ArrayT | None = None) -> ArrayT:
     """The exact bfloat16 values of the codes that `round_to_fp8_represented_as_int8` gave.
 
     TorchScript can call this.
@@ -196,7 +197,7 @@ def undo_int8_fp8(fp8_tensor: Array, n_mantissa: int, out: Array | None = None) 
     return _run(backend, conversion, fp8_tensor, None, 0, out)
 
 
-def _fp8_format(n_mantissa: Any) -> Format:
+def _fp8_format(n_mantissa: int) -> Format:
     n_mantissa = as_int("n_mantissa", n_mantissa)
     for width, fmt in _FP8_BY_MANTISSA.items():  # Not a look-up: it may be a symbolic int.
         if n_mantissa == width:
@@ -204,7 +205,7 @@ def _fp8_format(n_mantissa: Any) -> Format:
     raise ValueError(f"n_mantissa must be from 1 to 5 (3 is E4M3, 2 is E5M2), got {n_mantissa}")
 
 
-def result_dtype(backend: Backend, dtype: Any) -> str:
+def result_dtype(backend: Backend, dtype: FormatLike) -> str:
     fmt = dtype if isinstance(dtype, Format) else _BY_NAME.get(_name_of(dtype) or "")
     if fmt is not None:
         name = _DTYPE_NAMES.get(fmt._spec, fmt.name)
@@ -216,11 +217,16 @@ def result_dtype(backend: Backend, dtype: Any) -> str:
     return name
 
 
-def _run(backend: Backend, conversion: Conversion, x: Any, key: Any, offset: Any, out: Any) -> Any:
+def _run(
+    backend: Backend,
+    conversion: Conversion,
+    x: ArrayT,
+    key: Key,
+    offset: Offset,
+    out: ArrayT | None,
+) -> ArrayT:
     _checks.mode(conversion.rounding, conversion.saturate)
     if out is not None:
         _checks.out(backend, out, x, conversion.result)
-    result = backend._convert(conversion, x, key, offset, out)
-    if result is NotImplemented:
-        return _portable.convert_for_plugin(backend, conversion, x, key, offset, out)
-    return result
+    stream = backend._stream(key, offset, x) if conversion.reads_stream() else None
+    return backend._run(CONVERT, Call(conversion, [x], stream), None if out is None else [out])[0]

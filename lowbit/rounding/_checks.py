@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from lowbit._arguments import kind_of
 from lowbit._conversion import FLOAT_DTYPES, ROUNDINGS, code_dtype
+from lowbit._typing import Array
 from lowbit.backend import Backend
-from lowbit.formats import Format, _as_format
+from lowbit.formats import Format, FormatLike, _as_format
 
 
-def narrow_format(argument: str, fmt: Any) -> Format:
+def narrow_format(argument: str, fmt: FormatLike) -> Format:
     found = _as_format(fmt, argument)
     if not found._is_narrow:
         raise ValueError(
@@ -20,7 +19,7 @@ def narrow_format(argument: str, fmt: Any) -> Format:
     return found
 
 
-def float_dtype(backend: Backend, argument: str, x: Any) -> str:
+def float_dtype(backend: Backend, argument: str, x: Array) -> str:
     name = backend.dtype_name(x)
     if name not in FLOAT_DTYPES:
         raise TypeError(
@@ -30,7 +29,7 @@ def float_dtype(backend: Backend, argument: str, x: Any) -> str:
     return name
 
 
-def codes_dtype(backend: Backend, argument: str, codes: Any, fmt: Format) -> str:
+def codes_dtype(backend: Backend, argument: str, codes: Array, fmt: Format) -> str:
     name = backend.dtype_name(codes)
     if name != code_dtype(fmt):
         raise TypeError(
@@ -40,14 +39,14 @@ def codes_dtype(backend: Backend, argument: str, codes: Any, fmt: Format) -> str
     return name
 
 
-def mode(rounding: Any, saturate: Any) -> None:
+def mode(rounding: object, saturate: object) -> None:
     if not isinstance(rounding, str) or rounding not in ROUNDINGS:
         raise ValueError(f"rounding must be one of {', '.join(ROUNDINGS)}, got {rounding!r}")
     if not isinstance(saturate, bool) and kind_of(saturate) != "numpy.bool":
         raise TypeError(f"saturate must be True or False, got {saturate!r}")
 
 
-def out(backend: Backend, out: Any, x: Any, dtype: str) -> None:
+def out(backend: Backend, out: Array, x: Array, dtype: str) -> None:
     if not backend.mutable:
         raise TypeError(f"out can't be used with {backend.name} arrays: use the result instead")
     if not backend.owns(out):

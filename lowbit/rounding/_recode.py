@@ -2,14 +2,20 @@
 
 Floats are never computed on, so it doesn't matter how a device treats subnormals or NaN. Encoding
 and decoding are the same step, with the array's dtype on one side or the other.
+
+From bfloat16 to E4M3, 1.1875 is split into the exponent 0 and the significand 1.0011000 (binary).
+E4M3 keeps three bits after the point, so four are discarded. Every rounding mode adds a threshold
+of its own and then truncates: nearest adds 1000 here, since 1.001 is odd, and gets 1.010.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 from lowbit._arguments import signed
 from lowbit._conversion import Conversion
+from lowbit._typing import Array
 from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE, Format
 
@@ -21,19 +27,20 @@ _FRACTION = 30  # Thresholds are fractions of one step, in this many bits.
 class _Number(NamedTuple):
     """±significand * 2**(field - source.bias - point), with `tail` below, unless inf or NaN."""
 
-    negative: Any
-    field: Any
-    significand: Any
-    tail: Any
-    inf: Any
-    nan: Any
+    negative: Array
+    field: Array
+    significand: Array
+    tail: Array | None
+    inf: Array
+    nan: Array
     point: int
     source: Format
 
 
-def apply(backend: Backend, conversion: Conversion, x: Any, random: Any) -> Any:
+def apply(backend: Backend, conversion: Conversion, x: Array, random: Array | None) -> Array:
     """The conversion of `x`, which has at least one axis. `random` is R, where that is needed."""
     if conversion.operation == "random_bits":
+        assert random is not None
         return random
     xp, fmt = backend.xp, conversion.fmt
     words, low_words = _to_words(backend, x, conversion.source)
@@ -66,7 +73,7 @@ def integer_like(dtype: str) -> str:
     return "uint8" if _width(dtype) == 8 else f"int{_width(dtype)}"
 
 
-def _to_words(backend: Backend, x: Any, dtype: str) -> tuple[Any, Any]:
+def _to_words(backend: Backend, x: Array, dtype: str) -> tuple[Array, Array | None]:
     """The top 32 bits of each element, or all if fewer, and for float64 the other 32."""
     xp = backend.xp
     bits = backend.bitcast(x, backend.dtype(integer_like(dtype)))
@@ -76,7 +83,7 @@ def _to_words(backend: Backend, x: Any, dtype: str) -> tuple[Any, Any]:
     return words & 0xFFFF if _width(dtype) == 16 else words, None
 
 
-def _from_words(backend: Backend, words: Any, dtype: str) -> Any:
+def _from_words(backend: Backend, words: Array, dtype: str) -> Array:
     bits = backend.xp.astype(words, backend.dtype(integer_like(dtype)), copy=False)
     return backend.bitcast(bits << 32 if dtype == "float64" else bits, backend.dtype(dtype))
 
@@ -85,7 +92,9 @@ def _sign_mask(fmt: Format) -> int:
     return signed(fmt._sign_bits << (fmt.bits - 1), 32)
 
 
-def _split(backend: Backend, words: Any, low_words: Any, fmt: Format, target: Format) -> _Number:
+def _split(
+    backend: Backend, words: Array, low_words: Array | None, fmt: Format, target: Format
+) -> _Number:
     xp, m = backend.xp, fmt.mantissa_bits
     magnitude = words & ~_sign_mask(fmt)
     negative = magnitude != words
@@ -111,7 +120,7 @@ def _split(backend: Backend, words: Any, low_words: Any, fmt: Format, target: Fo
     return _Number(negative, field, significand, tail, inf, nan, point, fmt)
 
 
-def _join(xp: Any, number: _Number, conversion: Conversion, random: Any) -> Any:
+def _join(xp: ModuleType, number: _Number, conversion: Conversion, random: Array | None) -> Array:
     """Steps that the two formats make needless are left out: on a GPU, arithmetic is the cost."""
     fmt, source, rounding = conversion.fmt, number.source, conversion.rounding
     m, lowest = fmt.mantissa_bits, source._min_exponent
@@ -140,12 +149,18 @@ def _join(xp: Any, number: _Number, conversion: Conversion, random: Any) -> Any:
 
 
 def _rounded(
-    xp: Any, number: _Number, discard: Any, base: Any, rounding: str, outward: Any, random: Any
-) -> Any:
+    xp: ModuleType,
+    number: _Number,
+    discard: Array | int,
+    base: Array,
+    rounding: str,
+    outward: Array,
+    random: Array | None,
+) -> Array:
     """The significand less its last `discard` bits. Every mode adds a threshold and truncates."""
     significand, tail = number.significand, number.tail
     cut = discard if isinstance(discard, int) else xp.clip(discard, max=_FRACTION)
-    if rounding == "stochastic":
+    if random is not None:
         threshold = (random << (_FRACTION - 16)) | 2 ** (_FRACTION - 17)
         if number.point > _FRACTION - 18 and not isinstance(discard, int):
             significand = significand >> xp.clip(discard - cut, max=31)
@@ -167,7 +182,7 @@ def _rounded(
     return (significand + (threshold >> (_FRACTION - cut))) >> cut
 
 
-def _with_sign_and_nan(xp: Any, code: Any, number: _Number, fmt: Format) -> Any:
+def _with_sign_and_nan(xp: ModuleType, code: Array, number: _Number, fmt: Format) -> Array:
     if not fmt._sign_bits:
         zero = (
             number.significand if number.tail is None else number.significand | number.tail

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
 
+from lowbit import _dispatch
 from lowbit._arguments import kind_of
 from lowbit._dispatch import find_backend
 from lowbit.backend import Backend
@@ -32,7 +33,7 @@ class STensor:
     stensor([999.   , 999.585])
     """
 
-    _backend: Backend
+    _framework: str
     _stable_dims: tuple[int, ...] = ()
 
     def __new__(cls, data: Any, scale: Any) -> Any:
@@ -46,6 +47,10 @@ class STensor:
         def _is_eager(self) -> bool: ...
         def _details(self) -> str: ...
         def _converted(self, dtype: Any) -> Any: ...
+
+    @property
+    def _backend(self) -> Backend:
+        return _dispatch.BUILT_IN[self._framework]()
 
     def to_array(self, dtype: Any = None) -> Any:
         """The nearest plain array, with inf and 0 for what `dtype` cannot hold.
@@ -74,13 +79,13 @@ class STensor:
         """
         like, exponent = self._number().real, self.exponent
         inexact = self._is_eager() and like.xp.any(abs(exponent) > 2**24)
-        dtype = like.machine.widest(exponent) if inexact else like.mantissa.dtype
+        dtype = like.backend._widest(exponent) if inexact else like.mantissa.dtype
         return like.xp.astype(exponent, dtype)
 
     @property
     def data(self) -> Any:
         """The mantissas. Unlike a Tensor's `data` they are not the values: see `detach`."""
-        return self._backend._stable().lift(self, -self.exponent, ()).to_array()
+        return self._backend._lift(self, -self.exponent, ()).to_array()
 
     def __float__(self) -> float:
         return float(self.item())
@@ -121,11 +126,11 @@ def mixed_frameworks(first: str, second: str) -> TypeError:
 
 
 def _backend(argument: str, x: Any) -> Backend:
-    torch = sys.modules.get("torch")  # torch.compile cannot read a tensor's own backend.
-    if isinstance(x, STensor) and (torch is None or not isinstance(x, torch.Tensor)):
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    if isinstance(x, STensor) and not isinstance(x, tensor):  # torch.compile can't read its member.
         return x._backend
     backend = find_backend(argument, x)
-    if backend._stable() is None:
+    if backend._special is None:
         raise TypeError(
             f"{argument} must be a torch or JAX array to make an STensor, got {kind_of(x)}: "
             "convert it with torch.as_tensor or jax.numpy.asarray"
@@ -133,11 +138,11 @@ def _backend(argument: str, x: Any) -> Backend:
     return backend
 
 
-def _from_parts(cls: type, data: Any, scale: Any) -> Any:
+def _from_parts(cls: type[STensor], data: Any, scale: Any) -> Any:
     backend = _backend("data", data)
     xp = backend.xp
-    if cls is not STensor and cls._backend is not backend:  # type: ignore[attr-defined]
-        raise mixed_frameworks(cls._backend.name, backend.name)  # type: ignore[attr-defined]
+    if cls is not STensor and cls._framework != backend.name:
+        raise mixed_frameworks(cls._framework, backend.name)
     if isinstance(scale, (int, float)):
         whole = abs(scale) < 2**31 and scale == int(scale)
         scale = xp.asarray(int(scale) if whole else float(scale), device=backend.device(data))
@@ -163,7 +168,7 @@ def _from_parts(cls: type, data: Any, scale: Any) -> Any:
     if scale.dtype.itemsize >= 4:
         scale = scale.clip(0 if "uint" in backend.dtype_name(scale) else 1 - 2**30, 2**30 - 64)
     dims = tuple(axis for axis in range(extra, rank) if scale.shape[axis - extra] != 1)
-    return backend._stable().lift(data, xp.astype(scale, xp.int32), dims)
+    return backend._lift(data, xp.astype(scale, xp.int32), dims)
 
 
 def stensor(x: Any, stable_dims: int | Iterable[int] = ()) -> Any:
@@ -181,8 +186,7 @@ def stensor(x: Any, stable_dims: int | Iterable[int] = ()) -> Any:
     >>> stensor(torch.ones(2, 3, 4), stable_dims=[0, 1]).scale.shape
     torch.Size([2, 3, 1])
     """
-    module = _backend("x", x)._stable()
-    return module.lift(x, None, _layout.checked_dims(stable_dims, x.ndim))
+    return _backend("x", x)._lift(x, None, _layout.checked_dims(stable_dims, x.ndim))
 
 
 def _leaves(nest: Any) -> Iterator[Any]:
@@ -193,28 +197,25 @@ def _leaves(nest: Any) -> Iterator[Any]:
         yield nest
 
 
-def _frameworks(arguments: Any) -> list[Any]:
-    """The backend module of the arrays among `arguments`, or else those of all that are in use."""
-    found = {}
-    torch, jax = sys.modules.get("torch"), sys.modules.get("jax")
-    for x in _leaves(arguments):
-        if (
-            isinstance(x, STensor)
-            or (torch is not None and isinstance(x, torch.Tensor))
-            or (jax is not None and isinstance(x, jax.Array))
-        ):
-            backend = _backend("an argument", x)
-            found[backend.name] = backend._stable()
+def _frameworks(arguments: object) -> list[Backend]:
+    """The backend of the arrays among `arguments`, or else those of all frameworks in use."""
+    tensor = getattr(sys.modules.get("torch"), "Tensor", ())
+    array = getattr(sys.modules.get("jax"), "Array", ())
+    arrays = [x for x in _leaves(arguments) if isinstance(x, (STensor, tensor, array))]
+    found = {backend.name: backend for backend in (_backend("an argument", x) for x in arrays)}
     if len(found) > 1:
         raise mixed_frameworks(*found)
     if found:
         return list(found.values())
-    samples = [] if torch is None else [torch.empty(())]
-    if jax is not None and (torch is None or not torch.compiler.is_compiling()):
-        samples.append(jax.numpy.empty(()))
-    if not samples:
+    in_use = [_dispatch.BUILT_IN["torch"]()] if _is_compiling() else _dispatch.frameworks()
+    if not in_use:
         raise TypeError("stabilize works on torch or JAX code, and neither is imported")
-    return [_backend("an argument", x)._stable() for x in samples]
+    return in_use
+
+
+def _is_compiling() -> bool:
+    compiler = getattr(sys.modules.get("torch"), "compiler", None)
+    return compiler is not None and compiler.is_compiling()
 
 
 def stabilize(fn: Callable[..., Any]) -> Callable[..., Any]:
@@ -233,11 +234,8 @@ def stabilize(fn: Callable[..., Any]) -> Callable[..., Any]:
 
     def stabilized(*args: Any, **kwargs: Any) -> Any:
         call = fn
-        for module in _frameworks((args, kwargs)):
-            call = functools.partial(module.call, call)
+        for backend in _frameworks((args, kwargs)):
+            call = functools.partial(backend._stabilized, call)
         return call(*args, **kwargs)
 
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.compiler.is_compiling():
-        return stabilized
-    return functools.wraps(fn, updated=())(stabilized)
+    return stabilized if _is_compiling() else functools.wraps(fn, updated=())(stabilized)

@@ -8,7 +8,8 @@ from typing import Any, Callable, Union
 
 import numpy as np
 
-from lowbit.stable._machine import ADD, MATMUL, MULTIPLY, NORMALIZE, TO_PLAIN, Machine
+from lowbit.backend import Backend
+from lowbit.stable._ops import ADD, MATMUL, MULTIPLY, NORMALIZE, TO_PLAIN, run
 from lowbit.stable._portable import (
     FLOAT32,
     MAX_EXPONENT,
@@ -71,7 +72,7 @@ class _Arithmetic:
 
     @property
     def xp(self: Any) -> Any:
-        return self.real.machine.xp
+        return self.real.backend.xp
 
 
 class Real(_Arithmetic):
@@ -80,12 +81,12 @@ class Real(_Arithmetic):
     `fresh` says that a kernel has just made both arrays, so that nothing else refers to them.
     """
 
-    __slots__ = ("exponent", "fresh", "machine", "mantissa")
+    __slots__ = ("backend", "exponent", "fresh", "mantissa")
 
     def __init__(
-        self, machine: Machine, mantissa: Any, exponent: Any = None, fresh: bool = False
+        self, backend: Backend, mantissa: Any, exponent: Any = None, fresh: bool = False
     ) -> None:
-        self.machine, self.mantissa, self.exponent, self.fresh = machine, mantissa, exponent, fresh
+        self.backend, self.mantissa, self.exponent, self.fresh = backend, mantissa, exponent, fresh
 
     @property
     def real(self) -> Real:
@@ -93,7 +94,7 @@ class Real(_Arithmetic):
 
     @property
     def imag(self) -> Real:
-        return Real(self.machine, self.xp.zeros_like(self.mantissa))
+        return Real(self.backend, self.xp.zeros_like(self.mantissa))
 
     @property
     def kind(self) -> Float:
@@ -101,7 +102,7 @@ class Real(_Arithmetic):
 
     def new(self, floats: Any, shift: Any = None) -> Real:
         """Any floats, times two to `shift`."""
-        return Real(self.machine, *self.machine.run(NORMALIZE, (floats, shift)), True)
+        return Real(self.backend, *run(self.backend, NORMALIZE, (floats, shift)), True)
 
     def normal(self) -> Real:
         return self.new(self.mantissa) if self.exponent is None else self
@@ -120,12 +121,12 @@ class Real(_Arithmetic):
         if down is None and self.exponent is None:
             return self.mantissa
         m, e = self.parts()
-        return self.machine.run(TO_PLAIN, (m, e if down is None else e - down))[0]
+        return run(self.backend, TO_PLAIN, (m, e if down is None else e - down))[0]
 
     def clamped(self, low: int, high: int) -> Any:
         """As floats, with each exponent brought into [low, high]."""
         m, e = self.parts()
-        return self.machine.run(TO_PLAIN, (m, e.clip(low, high)))[0]
+        return run(self.backend, TO_PLAIN, (m, e.clip(low, high)))[0]
 
     def shifted(self, shift: Any) -> Real:
         m, e = self.parts()
@@ -148,20 +149,20 @@ class Real(_Arithmetic):
     def map(self, move: Callable[[Any], Any]) -> Real:
         """After a function that only moves or repeats elements."""
         exponent = None if self.exponent is None else move(self.exponent)
-        return Real(self.machine, move(self.mantissa), exponent)
+        return Real(self.backend, move(self.mantissa), exponent)
 
     def conj(self) -> Real:
         return self
 
     def __neg__(self) -> Real:
-        return Real(self.machine, -self.mantissa, self.exponent)
+        return Real(self.backend, -self.mantissa, self.exponent)
 
     def __abs__(self) -> Real:
-        return Real(self.machine, abs(self.mantissa), self.exponent)
+        return Real(self.backend, abs(self.mantissa), self.exponent)
 
     def _kernel(self, operation: int, other: Real) -> Real:
         a, b = (self.mantissa, self.exponent), (other.mantissa, other.exponent)
-        return Real(self.machine, *self.machine.run(operation, a, b), True)
+        return Real(self.backend, *run(self.backend, operation, a, b), True)
 
     def __add__(self, other: Any) -> Any:
         other = number(other, self)
@@ -203,7 +204,7 @@ class Complex(_Arithmetic):
         return self._both(Real.normal)
 
     def plain(self, down: Any = None) -> Any:
-        return self.real.machine.complex(self.real.plain(down), self.imag.plain(down))
+        return self.real.backend._complex(self.real.plain(down), self.imag.plain(down))
 
     def shifted(self, shift: Any) -> Complex:
         return self._both(lambda part: part.shifted(shift))
@@ -257,12 +258,12 @@ class Complex(_Arithmetic):
 Number = Union[Real, Complex]
 
 
-def from_plain(machine: Machine, x: Any) -> Number:
+def from_plain(backend: Backend, x: Any) -> Number:
     """An array of floats or complex numbers. 16-bit floats become float32."""
-    xp = machine.xp
-    if machine.backend.dtype_name(x).startswith("complex"):
-        return Complex(from_plain(machine, xp.real(x)).real, from_plain(machine, xp.imag(x)).real)
-    return Real(machine, xp.astype(x, xp.float32) if x.dtype.itemsize < 4 else x)
+    xp = backend.xp
+    if backend.dtype_name(x).startswith("complex"):
+        return Complex(from_plain(backend, xp.real(x)).real, from_plain(backend, xp.imag(x)).real)
+    return Real(backend, xp.astype(x, xp.float32) if x.dtype.itemsize < 4 else x)
 
 
 def scalar_parts(value: float, kind: Float) -> tuple[float, int]:
@@ -281,14 +282,14 @@ def number(value: Any, like: Number) -> Number:
         return value
     if isinstance(value, complex):
         return Complex(number(value.real, like).real, number(value.imag, like).real)
-    machine, sample = like.real.machine, like.real.mantissa
-    xp = machine.xp
+    backend, sample = like.real.backend, like.real.mantissa
+    xp = backend.xp
     if not isinstance(value, (int, float)):
-        return Real(machine, xp.astype(value, sample.dtype))
+        return Real(backend, xp.astype(value, sample.dtype))
     m, e = scalar_parts(value, float_of(sample))
-    device = machine.backend.device(sample)
+    device = backend.device(sample)
     mantissa = xp.full((), m, dtype=sample.dtype, device=device)
-    return Real(machine, mantissa, xp.full((), e, dtype=xp.int32, device=device))
+    return Real(backend, mantissa, xp.full((), e, dtype=xp.int32, device=device))
 
 
 def exponents(x: Number) -> Any:
@@ -310,13 +311,13 @@ def rearranged(move: Callable[..., Any], *operands: Number, fills: bool = False)
     if all(x.real.exponent is None for x in operands):
         moved = move(*(x.real.mantissa for x in operands))
         if isinstance(moved, (list, tuple)):
-            return [Real(first.machine, floats) for floats in moved]
-        return Real(first.machine, moved)
+            return [Real(first.backend, floats) for floats in moved]
+        return Real(first.backend, moved)
     mantissas, powers = zip(*(x.real.parts() for x in operands))
     m, e = move(*mantissas), move(*powers)
 
     def joined(m: Any, e: Any) -> Real:
-        return first.new(m, e) if fills else Real(first.machine, m, e)
+        return first.new(m, e) if fills else Real(first.backend, m, e)
 
     return list(map(joined, m, e)) if isinstance(m, (list, tuple)) else joined(m, e)
 

@@ -105,3 +105,36 @@ def add(backend: Backend, a: Parts, b: Parts) -> Parts:
     floor = -float_of(a[0]).fraction_bits - 8
     first, second = (m * power_of_two(backend, (e - top).clip(floor, None), m) for m, e in (a, b))
     return normalize(backend, first + second, top)
+
+
+def matmul(backend: Backend, a: Parts, b: Parts) -> Parts:
+    """Of stacks of matrices: one plain product, and the exact sums if it may be wrong."""
+    xp, kind = backend.xp, float_of(a[0])
+    depth = a[0].shape[-1]
+    highest, lowest = kind.bias // 2 - 13, 3 - kind.bias // 2
+
+    def shared(x: Parts, axis: int) -> tuple[Any, Any, Any]:
+        top = xp.max(x[1], axis=axis, keepdims=True).clip(MIN_EXPONENT, None)
+        power = x[1] - top + highest
+        scaled = x[0] * power_of_two(backend, power.clip(lowest, None), x[0])
+        lost = xp.any((power < lowest) & (x[1] != ZERO_EXPONENT), axis=axis, keepdims=True)
+        return xp.where(power < lowest, 0.0, scaled), top - highest, lost
+
+    def exactly() -> Parts:
+        def step(k: Any, total: Parts) -> Parts:
+            column = a[0][:, :, k][:, :, None], a[1][:, :, k][:, :, None]
+            row = b[0][:, k][:, None], b[1][:, k][:, None]
+            return add(backend, total, multiply(backend, column, row))
+
+        return backend._fold(depth, step, normalize(backend, xp.zeros_like(sums)))
+
+    (rows, row_tops, rows_lost), (columns, tops, lost) = shared(a, -1), shared(b, -2)
+    sums = backend._dot(rows, columns)
+    terms = backend._dot(*(xp.astype(x[1] != ZERO_EXPONENT, sums.dtype) for x in (a, b)))
+    enough = depth * 2.0 ** (highest + lowest + kind.fraction_bits + 3)
+    doubtful = (rows_lost | lost) & (xp.abs(sums) < enough) & (terms > 0)
+    return backend._choose(
+        xp.any(doubtful | ~xp.isfinite(sums)),
+        exactly,
+        lambda: normalize(backend, sums, row_tops + tops),
+    )

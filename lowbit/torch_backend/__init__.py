@@ -1,17 +1,19 @@
 """lowbit for torch tensors. Importing it registers the operators under ``torch.ops.lowbit``."""
-# ruff: noqa: E402, F403
+# ruff: noqa: F401, F403
 
 import importlib as _importlib
 from typing import Any as _Any
 
-from lowbit import _extras, _shared
+from lowbit import _extras, _interrupts, _shared
 from lowbit._shared import *
 
 _extras.require("torch", "torch", "lowbit.torch_backend")
 
-from lowbit.torch_backend import _ops, _overflow, _pair, _quantization, _stable  # noqa: F401
-from lowbit.torch_backend._overflow import *
-from lowbit.torch_backend._stable import *
+with _interrupts.held():
+    from lowbit.torch_backend import _overflow, _pair, _pytree, _stable
+    from lowbit.torch_backend._backend import TORCH as _BACKEND
+    from lowbit.torch_backend._overflow import *
+    from lowbit.torch_backend._stable import *
 
 __all__ = []
 __all__ += _shared.__all__

@@ -1,65 +1,54 @@
-"""Straight-through gradients, as the autograd kernel of the pure operator.
-
-On the operator itself they hold in exported programs too, and under each level of torch.func,
-compiled or not. `torch.library.register_autograd` has neither forward mode nor torch.func.
-"""
+"""The straight-through gradient: that of a plain change of dtype."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+from typing import Any, Callable
 
 import torch
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd import forward_ad
+from torch import Tensor
 
-from lowbit.torch_backend import _kernels
-
-
-def _below_autograd(operator: Any, keys: Any, *arguments: Any) -> torch.Tensor:
-    with torch._C._AutoDispatchBelowAutograd():
-        return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)
+from lowbit.torch_backend import _internals
 
 
-class _StraightThrough(torch.autograd.function._SingleLevelFunction):
+class _Rules:
     @staticmethod
-    def forward(x: torch.Tensor, call: Any, rest: Any) -> torch.Tensor:
-        # A Function switches both off, but outer levels of torch.func have yet to differentiate.
-        with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True):
-            return _below_autograd(*call, x, *rest)
+    def forward(x: Tensor, function: Callable[[Tensor], Tensor]) -> Tensor:
+        return function(x)
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: torch.Tensor) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, object], output: Tensor) -> None:
         ctx.source, ctx.result = inputs[0].dtype, output.dtype
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
-        return gradient.to(ctx.source), None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return gradient.to(ctx.source), None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: torch.Tensor, *_: Any) -> torch.Tensor:
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:  # type: ignore[override]
         return tangent.to(ctx.result, copy=True)
 
 
-def autograd_kernel(keys: Any, x: torch.Tensor, text: str, *rest: Any) -> torch.Tensor:
-    kernel = straight_through if _kernels.parsed(text)[0].has_gradient() else _below_autograd
-    return kernel(torch.ops.lowbit._convert.default, keys, x, text, *rest)
+class StraightThrough(_Rules, torch.autograd.Function):  # type: ignore[misc]
+    generate_vmap_rule = True
 
 
-def straight_through(operator: Any, keys: Any, x: torch.Tensor, *rest: Any) -> torch.Tensor:
-    if not ((x.requires_grad and torch.is_grad_enabled()) or is_transformed()):
-        return _below_autograd(operator, keys, x, *rest)
-    with enable_single_level_autograd_function():
-        return _StraightThrough.apply(x, (operator, keys), rest)  # type: ignore[attr-defined]
+@functools.cache
+def _for_one_level() -> Any:
+    return type("StraightThrough", (_Rules, _internals.SingleLevelFunction), {})
 
 
-def is_transformed() -> bool:
-    """Whether forward mode or any torch.func transform is under way."""
-    return forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+def in_operator(redispatch: Callable[[], Tensor], x: Tensor) -> Tensor:
+    """For an operator's autograd kernel, which torch.func calls once for each of its levels.
 
+    There the gradient holds in exported programs too. `torch.library.register_autograd` has neither
+    forward mode nor torch.func.
+    """
 
-def check_out(out: torch.Tensor, input_needs_gradient: bool) -> None:
-    if torch.is_grad_enabled() and (input_needs_gradient or out.requires_grad):
-        raise ValueError(
-            "out does not support gradients, but it or the input requires them: leave out= away, "
-            "or call under torch.no_grad()"
-        )
+    def function(_: Tensor) -> Tensor:
+        # A Function switches both off, but outer levels have yet to differentiate.
+        with torch.enable_grad(), _internals.set_forward_grad_enabled(True):
+            return redispatch()
+
+    with _internals.single_level_functions():
+        return _for_one_level().apply(x, function)

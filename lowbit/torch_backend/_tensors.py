@@ -1,44 +1,115 @@
-"""The array operations that shared code does on tensors."""
+"""torch's side of the backend contract, as far as STensor and the watcher are built on it."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Callable, TypeVar
 
 import array_api_compat.torch as xp
 import torch
+from torch import Tensor
 
+from lowbit import _native
+from lowbit._op import Call, Op, Plan
+from lowbit._operators import OPERATORS
+from lowbit._stream import Stream
+from lowbit._typing import Key, Offset
 from lowbit.backend import Backend
+from lowbit.overflow import _stats
+from lowbit.overflow._warnings import WARN, Wording
+from lowbit.torch_backend import (
+    _distributed,
+    _gradients,
+    _internals,
+    _kernels,
+    _keys,
+    _register,
+    _state,
+)
 
-PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+_T = TypeVar("_T")
 
 
 class Tensors(Backend):
-    """The backend without its operators, which are themselves built on this."""
-
     name = "torch"
     xp = xp
+    _special = torch.special
 
     def owns(self, x: object) -> bool:
-        return isinstance(x, torch.Tensor)
+        return isinstance(x, Tensor)
 
-    def bitcast(self, x: Any, dtype: Any) -> Any:
+    def bitcast(self, x: Tensor, dtype: torch.dtype) -> Tensor:
         return x.view(dtype)
 
-    def dtype(self, name: str) -> Any:
+    def dtype(self, name: str) -> torch.dtype | None:
         return getattr(torch, name, None)
 
-    def is_concrete(self, x: Any) -> bool:
-        return not is_traced() and type(x) is torch.Tensor and x.is_cpu
+    def dtype_name(self, x: Tensor) -> str:
+        return _kernels.DTYPE_NAMES[x.dtype]
 
+    def is_concrete(self, x: Tensor) -> bool:
+        return not _state.is_traced() and type(x) is Tensor and x.is_cpu
 
-def is_traced() -> bool:
-    """Whether a tensor may now be only a stand-in for its values."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-    )
+    def key(self, key: Key) -> int:
+        return int(_keys.stream(key, 0, torch.empty(0, device="cpu")).origin[0]) % 2**64
+
+    def straight_through(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+        return _gradients.StraightThrough.apply(x, function)
+
+    def _run(
+        self, op: Op[Plan], call: Call[Plan], out: Sequence[Any] | None = None
+    ) -> Sequence[Any]:
+        return _register.run(self, op, call, out)
+
+    def _stream(self, key: Key, offset: Offset, x: Tensor) -> Stream:
+        if _state.is_dtensor(x):
+            return _distributed.stream(key, offset, x)
+        return _keys.stream(key, offset, x)
+
+    def _host(self, x: Tensor) -> _native.Host | None:
+        if _state.is_traced() or not (_native.enabled and _state.is_plain(x) and x.is_cpu):
+            return None
+        if not x.data_ptr():  # It is empty, or stands for zeros.
+            return None
+        _kernels.check_storage("the input", x)
+        return _kernels.HOST
+
+    def _stored_values(self, x: Tensor) -> tuple[Tensor, int]:
+        x = x.detach()
+        if x.is_nested:
+            return torch.cat([part.flatten() for part in x.unbind()]), 0
+        if torch.compiler.is_compiling() or x.layout == torch.strided:
+            return x.full_tensor() if _state.is_dtensor(x) else x, 0
+        values = (x.coalesce() if x.layout == torch.sparse_coo else x).values()
+        return values, x.numel() - values.numel()
+
+    def _known_integers(self, x: Tensor) -> list[int] | None:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(x) is not Tensor:
+            return None
+        return None if _internals.is_functorch_wrapped(x) else x.tolist()
+
+    def _warn_when_run(self, counts: list[Tensor], ctx: str, labels: list[str]) -> Tensor:
+        total = counts[0]
+        for each in counts[1:]:
+            total = total + each.to(total.device)
+        return self._run(WARN, Call(Wording(ctx, tuple(labels)), [total]))[0]
+
+    def _widest(self, like: Tensor) -> torch.dtype:
+        return torch.float32 if like.device.type == "mps" else torch.float64
+
+    def _complex(self, real: Tensor, imag: Tensor) -> Tensor:
+        return torch.complex(real, imag)
+
+    def _scatter(self, base: Tensor, index: Tensor, updates: Tensor, largest: bool) -> Tensor:
+        return base.scatter_reduce(0, index, updates, "amax" if largest else "sum")
+
+    def _choose(self, flag: Tensor, yes: Callable[[], _T], no: Callable[[], _T]) -> _T:
+        return yes() if not flag.is_meta and flag else no()
 
 
 TENSORS = Tensors()
+for _op in OPERATORS:
+    _register.register(TENSORS, _op)
+# A compiled program must warn even where it drops the result.
+torch.fx.node.has_side_effect(torch.ops.lowbit._warn.default)
+_internals.mark_constant(_stats.question)

@@ -49,7 +49,7 @@ def check(command, cases):
     """Each case is a conversion, a matrix and the right result."""
     cases, requests = list(cases), []
     for conversion, x, _ in cases:
-        words = np.array(_native.words(conversion), "<i4")
+        words = np.array(_native.fields(conversion), "<i4")
         header = struct.pack("<2Q4q", KEY, OFFSET, *x.shape, np.isfortran(x), words.size)
         requests += [header, words.tobytes(), x.tobytes("A")]
     output, at = subprocess.check_output(command, input=b"".join(requests)), 0

@@ -115,7 +115,7 @@ def test_flush_to_zero(kernels):
 @pytest.mark.parametrize("threads", ["torch's", pytest.param("own", marks=pytest.mark.whole)])
 def test_many_python_threads(threads, monkeypatch):
     if threads == "own":  # As before torch 2.10.
-        monkeypatch.setattr("lowbit.torch_backend._kernels._POOL", None)
+        monkeypatch.setattr("lowbit.torch_backend._kernels._torch_pool", lambda: None)
     right = digests([SHAPES[-1], LARGE])
     with concurrent.futures.ThreadPoolExecutor(4) as pool:
         for got in pool.map(digests, [SHAPES[-1:]] * 6 + [[LARGE]] * 2):

@@ -6,9 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from lowbit import _native
+from lowbit import _chunks, _native
 from lowbit.optimizers import _rounding
-from lowbit.rounding import _portable
 from lowbit.torch_backend.optim import SGD, AdamW, _base
 from tests.frameworks import FRAMEWORKS
 from tests.optimizers import reference
@@ -78,7 +77,7 @@ def test_gradients_of_another_dtype(isa):
 
 @pytest.mark.usefixtures("exact_roots")
 def test_strides_chunks_threads_and_flush_to_zero_change_nothing(isa, monkeypatch):
-    monkeypatch.setattr(_portable, "CHUNK", 5000)
+    monkeypatch.setattr(_chunks, "CHUNK", 5000)
     arrays, before = problem((9, 5, 40, 41), "bfloat16", 2, hard=True), torch.get_num_threads()
     check(AdamW, {}, *arrays, layout=lambda x: x.contiguous(memory_format=torch.channels_last))
     try:

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lowbit
-from lowbit.overflow import _survey
+from lowbit.overflow import _ops
 from lowbit.overflow._watching.measure import gauge
 from tests.frameworks import dtype_of
 
@@ -18,7 +18,7 @@ def test_a_measure_counts_what_a_cast_gives(eager_framework, isa, dtype, target)
     size = np.dtype(dtype_of(dtype)).itemsize
     x = random.integers(0, 256, 40_003 * size, np.uint8).view(dtype_of(dtype))
     scale, array = gauge(dtype, lowbit.as_format(target)), eager_framework.array(x)
-    words = _survey.survey(lowbit.backend_of(array), array, scale.edges)
+    words = _ops.survey(lowbit.backend_of(array), array, scale.edges)
     found = scale.read(words.tolist(), x.size)
     with np.errstate(all="ignore"):
         cast, x = x.astype(dtype_of(target)).astype(float), x.astype(float)

@@ -116,9 +116,9 @@ def test_any_strides(data):
 
 @pytest.mark.parametrize("index", [np.s_[:], np.s_[::-1, 3:], np.s_[:, ::2]])
 def test_many_threads(index, monkeypatch):
-    from lowbit.numpy_backend import _overflow
+    from lowbit.numpy_backend import _backend
 
-    monkeypatch.setattr(_overflow, "THREADS", _core.Threads.new(3))
+    monkeypatch.setattr(_backend, "THREADS", _core.Threads.new(3))
     x = np.random.default_rng(2).standard_normal((1501, 1001))
     x[700, 4], x[-1, -1] = np.nan, -np.inf
     assert found(lowbit.tensor_stats(x[index], "fp16")) == expected(x[index], "float16")

@@ -7,7 +7,7 @@ import torch
 from torch.utils import _pytree
 
 import lowbit
-from lowbit.quantization._plan import Plan
+from lowbit.quantization._plan import Quantization
 from tests.quantization.reference import NAMED, parts_of
 from tests.torch_backend.common import independent, noise
 
@@ -109,7 +109,7 @@ def test_meta_tensors():
 
 def test_operators_pass_opcheck():
     ops, x = torch.ops.lowbit, noise(3, 45)
-    text = Plan(lowbit.as_scheme("nvfp4"), "float32", "stochastic").to_text()
+    text = Quantization(lowbit.as_scheme("nvfp4"), "float32", "stochastic").to_text()
     arguments = (x, text, torch.tensor([7, 0]), 0)
     torch.library.opcheck(ops._quantize.default, arguments)
     torch.library.opcheck(ops._dequantize.default, (ops._quantize(*arguments), text, [3, 45]))
@@ -118,7 +118,7 @@ def test_operators_pass_opcheck():
 
 def test_operators_check_what_the_core_trusts():
     ops, x, stream = torch.ops.lowbit, noise(3, 45), torch.tensor([7, 0])
-    text = Plan(lowbit.as_scheme("mxfp4"), "float32", "stochastic").to_text()
+    text = Quantization(lowbit.as_scheme("mxfp4"), "float32", "stochastic").to_text()
     parts = ops._quantize(x, text, stream, 0)
     freed = x.clone()
     freed.untyped_storage().resize_(0)

@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import lowbit
-from lowbit.rounding import _portable, _stream
+from lowbit import _chunks
+from lowbit.rounding import _generator
 from tests.rounding import reference
 from tests.rounding.reference import assert_same
 
@@ -29,7 +30,7 @@ def test_threefry_gives_the_published_answers(given, rounds):
     signed = words.view(np.int32)[:, None]
     for result in (
         reference.threefry4x32(words[:4], words[4:], rounds),
-        _stream.threefry4x32(signed[:4], signed[4:], rounds),
+        _generator.threefry4x32(signed[:4], signed[4:], rounds),
     ):
         assert " ".join(f"{int(w[0]) % 2**32:08x}" for w in result) == PUBLISHED[given, rounds]
 
@@ -67,6 +68,6 @@ def test_keys_and_offsets_in_every_framework(portable, framework, use_isa):
 @pytest.mark.parametrize("offset", [0, 2**32 - 500])
 def test_the_portable_paths_chunks_do_not_show(shape, offset, use_isa, monkeypatch):
     use_isa("portable")
-    monkeypatch.setattr(_portable, "CHUNK", 100)
+    monkeypatch.setattr(_chunks, "CHUNK", 100)
     got = lowbit.random_bits(np.empty(shape), key=5, offset=offset)
     assert_same(got, reference.random_bits(shape, 5, offset))

@@ -58,7 +58,7 @@ def test_draws_stay_distinct_and_a_seed_reproduces_them(grad):
 def test_drawn_keys_use_all_64_bits():
     from lowbit.torch_backend import _keys
 
-    draw = compiled(lambda x: _keys.stream(None, 0, x)[0])
+    draw = compiled(lambda x: _keys.stream(None, 0, x).origin[0])
     keys = torch.stack([draw(noise(1)) for _ in range(400)])
     shares = ((keys[:, None] >> torch.arange(64)) & 1).float().mean(0)
     assert ((shares - 0.5).abs() < 0.15).all()

@@ -18,7 +18,7 @@ from tests.torch_backend.common import encode, expected, noise
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TORCH, KEY, OFFSET = FRAMEWORKS["torch"], 0xF123456789ABCDEF, 2**36 - 1008
 RANDOM = reference.random_bits(2**16, KEY, OFFSET)
-WRITE_PORTABLY = _kernels._write_portably
+WRITE_PORTABLY = _kernels._portably
 pytestmark = pytest.mark.filterwarnings("error:Triton could not")
 
 
@@ -29,7 +29,7 @@ def only_the_kernel(monkeypatch, use_isa):
         use_isa("portable")
         monkeypatch.setattr(_triton, "serves", lambda _: bool(_triton.devices))
     monkeypatch.setattr(_triton, "devices", {DEVICE})
-    monkeypatch.setattr(_kernels, "_write_portably", None)
+    monkeypatch.setattr(_kernels, "_portably", None)
     _triton.kernel.cache_clear()
 
 
@@ -113,7 +113,7 @@ def test_examples_and_shards():
 
 
 def test_a_triton_that_fails_warns_once_and_gives_way(monkeypatch):
-    monkeypatch.setattr(_kernels, "_write_portably", WRITE_PORTABLY)
+    monkeypatch.setattr(_kernels, "_portably", WRITE_PORTABLY)
     monkeypatch.setattr(_triton, "kernel", lambda _: 1 / 0)
     with pytest.warns(RuntimeWarning, match="portable path") as caught:
         results = [encode(noise(99).to(DEVICE), 1).cpu() for _ in range(2)]

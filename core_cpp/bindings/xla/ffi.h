@@ -11,7 +11,7 @@ namespace lowbit {
 
 namespace ffi = xla::ffi;
 
-// A last result that is not written. `call` in lowbit/jax_backend/_xla.py tells why it is there.
+// A last result that is not written. `launch` in lowbit/jax_backend/_xla.py tells why it is there.
 using Spare = ffi::Result<ffi::AnyBuffer>;
 
 // Calls body(const ParallelFor&).

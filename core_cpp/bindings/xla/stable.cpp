@@ -46,7 +46,7 @@ void run(int32_t operation, Operand a, Operand b, Operand result, const Parallel
 ffi::Error handle_stable(ffi::ThreadPool pool, ffi::AnyBuffer a, ffi::AnyBuffer a_exponents,
                          ffi::AnyBuffer b, ffi::AnyBuffer b_exponents,
                          ffi::Result<ffi::AnyBuffer> out, ffi::Result<ffi::AnyBuffer> out_exponents,
-                         int32_t operation) {
+                         Spare, int32_t operation) {
   return run_on(pool, [&](const ParallelFor& threads) {
     const auto typed = a.element_type() == ffi::F64 ? run<double> : run<float>;
     typed(operation, {a, a_exponents}, {b, b_exponents}, {*out, *out_exponents}, threads);
@@ -60,6 +60,7 @@ XLA_FFI_DEFINE_HANDLER(kStable, handle_stable,
                            .Arg<ffi::AnyBuffer>()
                            .Arg<ffi::AnyBuffer>()
                            .Arg<ffi::AnyBuffer>()
+                           .Ret<ffi::AnyBuffer>()
                            .Ret<ffi::AnyBuffer>()
                            .Ret<ffi::AnyBuffer>()
                            .Attr<int32_t>("operation"));

@@ -9,7 +9,7 @@
 
 namespace lowbit {
 
-// How to read the elements, and the magnitudes to count up to. lowbit/overflow/_native.py fills it.
+// How to read the elements, and the magnitudes to count up to. lowbit/overflow/_ops.py fills it.
 struct Question {
   uint64_t bytes;      // Of one element: 1, 2, 4 or 8.
   uint64_t magnitude;  // The mask that drops the sign.

@@ -11,10 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.jax_backend._equations import operand_counts
-from lowbit.jax_backend._overflow import _logs, _ops
+from lowbit.jax_backend._overflow import _logs
 from lowbit.jax_backend._overflow._graph import Block, Graph, Node, Probe, Step
 from lowbit.jax_backend._overflow._logs import Logs
+from lowbit.overflow._ops import survey
 from lowbit.overflow._watching.families import F, undefined
 
 _DTYPES = ("new_dtype", "preferred_element_type")
@@ -47,7 +49,7 @@ class _Frame:
     def survey(self, probe: Probe | None, x: Any) -> None:
         if probe is not None and probe not in self.words:
             parts = jnp.stack([x.real, x.imag]) if x.dtype.kind == "c" else x
-            self.words[probe] = _ops.survey(_as(parts, probe.gauge.dtype), probe.gauge.edges)
+            self.words[probe] = survey(ARRAYS, _as(parts, probe.gauge.dtype), probe.gauge.edges)
 
     def bind(self, nodes: Sequence[Node], values: Sequence[Any]) -> None:
         for node, value in zip(nodes, values):

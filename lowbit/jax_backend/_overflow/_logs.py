@@ -11,9 +11,17 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from lowbit.jax_backend._overflow import _ops
+from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.jax_backend._overflow._graph import Block, Node, Probe, Step
-from lowbit.overflow._survey import LARGEST, NAN, NEGATIVE_INF, POSITIVE_INF, SMALLEST, ZERO
+from lowbit.overflow._survey import (
+    LARGEST,
+    NAN,
+    NEGATIVE_INF,
+    POSITIVE_INF,
+    SMALLEST,
+    ZERO,
+    count_dtype,
+)
 from lowbit.overflow._watching.families import PRODUCTS, SHRINKING, repeats
 from lowbit.overflow._watching.measure import BEYOND, NOT_LOST, WORDS, of_number
 from lowbit.overflow._watching.origins import LEAST_SHARE
@@ -43,11 +51,13 @@ def _width(block: Block) -> int:
 def empty(block: Block) -> Logs:
     logs = {}
     for each in block.nested():
-        log = Log(np.False_, np.zeros((len(each.probes), WORDS), _ops.word()))
+        log = Log(np.False_, np.zeros((len(each.probes), WORDS), count_dtype(ARRAYS)))
         if each.loops:
             shape = (len(each.sites()), _SIGNS)
             when = np.full((*shape, len(each.loops)), NEVER, np.int32)
-            log = log._replace(when=when, rows=np.zeros((*shape, _width(each), WORDS), _ops.word()))
+            log = log._replace(
+                when=when, rows=np.zeros((*shape, _width(each), WORDS), count_dtype(ARRAYS))
+            )
         logs[each.number] = log
     return logs
 
@@ -57,7 +67,9 @@ def record(block: Block, words: dict[Probe, Any], clock: tuple[Any, ...]) -> Log
     sites = block.sites() if block.loops else []
     used = (probe for site in sites for probe in probes_of(*site) if probe is not None)
     probes = list(dict.fromkeys([*block.probes, *used]))
-    table = jnp.concatenate([*(words[probe] for probe in probes), np.zeros(WORDS, _ops.word())])
+    table = jnp.concatenate(
+        [*(words[probe] for probe in probes), np.zeros(WORDS, count_dtype(ARRAYS))]
+    )
     table = table.reshape(-1, WORDS)
     if not sites:
         return empty(block)[block.number]._replace(ran=np.True_, table=table[: len(block.probes)])

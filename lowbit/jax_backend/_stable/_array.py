@@ -13,15 +13,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lowbit.jax_backend import _backend
+from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.jax_backend._stable import _boundary, _unlimited
 from lowbit.jax_backend._stable._boundary import SEAL, Part, Parts
-from lowbit.jax_backend._stable._machine import PORTABLE, PRECISION, is_float, working
+from lowbit.jax_backend._stable._dtypes import PRECISION, is_float, working
 from lowbit.jax_backend._stable._markers import ldexp
 from lowbit.stable import _api, _pickling
-from lowbit.stable._machine import unfit_conversion
+from lowbit.stable._errors import unfit_conversion
 from lowbit.stable._numbers import Complex, Number, Real, scalar_parts
-from lowbit.stable._portable import float_of
+from lowbit.stable._portable import float_of, normalize
 
 _in_stabilize = contextvars.ContextVar("in_stabilize", default=False)
 _is_intact = jax.jit(lambda part: part.is_intact().all())
@@ -43,7 +43,7 @@ class STensor(_api.STensor):
 
     __module__ = "lowbit.jax_backend"  # Pickles name it.
 
-    _backend = _backend.JAX
+    _framework = "jax"
     _parts: Parts
     _trusted = True
     """False if a tree function made it, which may have done anything to the leaves."""
@@ -102,7 +102,7 @@ class STensor(_api.STensor):
 
     def _number(self) -> Number:
         found = [
-            Real(PORTABLE, *_normalize(jax.lax.stop_gradient(part.mantissa), part.exponent))
+            Real(ARRAYS, *_normalize(jax.lax.stop_gradient(part.mantissa), part.exponent))
             for part in self._checked_parts()
         ]
         return Complex(*found) if len(found) == 2 else found[0]
@@ -233,7 +233,7 @@ def _of_parts(dtype: Any, parts: Any, trusted: bool = True) -> Any:
 jax.tree_util.register_pytree_node(
     STensor, lambda x: (x._parts, x.dtype), functools.partial(_of_parts, trusted=False)
 )
-_normalize = jax.jit(lambda m, e: Real(PORTABLE, m).new(m, e).parts())
+_normalize = jax.jit(lambda m, e: normalize(ARRAYS, m, e))
 
 
 def _part(mantissa: Any, exponent: Any) -> Part:

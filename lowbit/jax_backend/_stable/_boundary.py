@@ -22,7 +22,7 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from lowbit.jax_backend._stable import _unlimited
-from lowbit.jax_backend._stable._machine import is_float, working
+from lowbit.jax_backend._stable._dtypes import is_float, working
 from lowbit.jax_backend._stable._markers import channels, frexp, ldexp
 from lowbit.stable._portable import MAX_EXPONENT, MIN_EXPONENT
 

@@ -15,15 +15,15 @@ from jax import lax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
 
 from lowbit.jax_backend import _equations
-from lowbit.jax_backend._stable._machine import (
+from lowbit.jax_backend._arrays import ARRAYS
+from lowbit.jax_backend._stable._dtypes import (
     PRECISION,
-    JaxMachine,
     is_float,
     to_plain,
     working,
 )
 from lowbit.jax_backend._stable._primitives import ADAPTERS, is_number
-from lowbit.stable._machine import exponent_overflow, no_rule
+from lowbit.stable._errors import exponent_overflow, no_rule
 from lowbit.stable._numbers import Complex, Number, Real, from_plain, number, where
 from lowbit.stable._portable import FLOAT32, FLOAT64, OVERFLOW_EXPONENT
 
@@ -90,26 +90,26 @@ def _bind(primitive: Any, operands: Sequence[Any], params: dict[str, Any]) -> li
     return list(results) if primitive.multiple_results else [results]
 
 
-def _conformed(machine: JaxMachine, x: Any, aval: Any) -> Any:
+def _conformed(x: Any, aval: Any) -> Any:
     """With the precision, the kind and the shape that the jaxpr expects."""
     if not is_float(aval):
         wrong = isinstance(getattr(x, "dtype", None), np.dtype) and x.dtype != aval.dtype
         return x.astype(aval.dtype) if wrong else x
     if not is_number(x):
-        x = from_plain(machine, jnp.asarray(x))
+        x = from_plain(ARRAYS, jnp.asarray(x))
     x = Complex(x.real, x.imag) if aval.dtype.kind == "c" else x.real
     x = x.astype(PRECISION[aval.dtype])
     return x if x.shape == x.imag.shape == aval.shape else x.broadcast_to(aval.shape)
 
 
 def _by_rule(
-    primitive: Any, params: Any, avals: Any, machine: JaxMachine, *operands: Any
+    primitive: Any, params: Any, avals: Any, native: bool, *operands: Any
 ) -> list[Any] | None:
     results = ADAPTERS[primitive.name](primitive, *operands, **dict(params))
     if results is NotImplemented:
         return None
     results = results if primitive.multiple_results else [results]
-    return [_conformed(machine, x, aval) for x, aval in zip(results, avals)]
+    return [_conformed(x, aval) for x, aval in zip(results, avals)]
 
 
 def _normal(values: Sequence[Any]) -> list[Any]:
@@ -117,8 +117,8 @@ def _normal(values: Sequence[Any]) -> list[Any]:
     return [x.normal() if is_number(x) else x for x in values]
 
 
-def _control_flow(primitive: Any, params: Any, avals: Any, machine: JaxMachine, *xs: Any) -> Any:
-    params, run = dict(params), Interpreter(machine, eager=False).run
+def _control_flow(primitive: Any, params: Any, avals: Any, native: bool, *xs: Any) -> Any:
+    params, run = dict(params), Interpreter(native, eager=False).run
     if primitive.name == "cond":
         branches = [lambda *ys, b=b: _normal(run(b, ys)) for b in params["branches"]]
         return lax.switch(xs[0], branches, *xs[1:])
@@ -191,8 +191,8 @@ def _ldexp(x: Real, power: Any) -> Real:
 class Interpreter:
     """If `eager`, its operands are concrete: it runs an equation at a time, and raises errors."""
 
-    def __init__(self, machine: JaxMachine, eager: bool) -> None:
-        self.machine, self.eager = machine, eager
+    def __init__(self, native: bool, eager: bool) -> None:
+        self.native, self.eager = native, eager  # `native` keeps the two paths apart in caches.
 
     def __call__(self, jaxpr: ClosedJaxpr, *arrays: Any) -> list[Any]:
         """From ordinary arrays to ordinary arrays."""
@@ -211,11 +211,11 @@ class Interpreter:
         if not isinstance(getattr(aval, "dtype", None), np.dtype) or aval.dtype == jax.float0:
             return value
         if is_float(aval) and isinstance(value, (float, complex)):  # It may be out of range.
-            like = Real(self.machine, np.zeros((), working(aval.dtype)))
+            like = Real(ARRAYS, np.zeros((), working(aval.dtype)))
             value = number(value if aval.dtype.kind == "c" else value.real, like)
         elif not isinstance(value, jax.Array):
             value = jnp.asarray(value, aval.dtype)
-        return _conformed(self.machine, value, aval) if is_float(aval) else value
+        return _conformed(value, aval) if is_float(aval) else value
 
     def run(self, jaxpr: Jaxpr | ClosedJaxpr, operands: Sequence[Any]) -> list[Any]:
         """Integers cannot show that they came from floats that did not fit, so the results do."""
@@ -254,15 +254,15 @@ class Interpreter:
         if primitive.name in CALLS:
             name = _equations.composite_name(equation) or params.get("name")
             if name == "signbit":  # jax.numpy reads the bits, but only the sign's.
-                operands = [Real(x.machine, x.mantissa) if type(x) is Real else x for x in operands]
+                operands = [Real(x.backend, x.mantissa) if type(x) is Real else x for x in operands]
             if name in ("frexp", "Frexp") and _is_frexp(operands, avals):  # These read them too.
                 m, e = operands[0].frexp()
-                return [Real(self.machine, m), e.astype(avals[1].dtype)]
+                return [Real(ARRAYS, m), e.astype(avals[1].dtype)]
             if name == "Ldexp":
                 return [_ldexp(*operands)]
             return self._call(_equations.called(equation), operands, misread)
         if primitive.name == "custom_lin":  # Met only by the probe, which can do without it.
-            return [_conformed(self.machine, jnp.zeros(a.shape, a.dtype), a) for a in avals]
+            return [_conformed(jnp.zeros(a.shape, a.dtype), a) for a in avals]
         if primitive.name == "cond" and params.get("branches_platforms"):
             return self._platform_dependent(params, operands)
         if primitive.name == "cond" and self.eager:
@@ -280,7 +280,7 @@ class Interpreter:
 
     def _platform_dependent(self, params: dict[str, Any], operands: list[Any]) -> list[Any]:
         """The branch for any platform is the one made of ordinary primitives."""
-        run = Interpreter(self.machine, eager=False).run
+        run = Interpreter(self.native, eager=False).run
         pairs = zip(params["branches_platforms"], params["branches"])
         cases = {name: b for names, b in pairs for name in names or ["default"]}
         if "default" in cases:
@@ -289,7 +289,7 @@ class Interpreter:
         return lax.platform_dependent(*operands[1:], **branches)
 
     def _step(self, function: Any, equation: Any, avals: Any, operands: list[Any]) -> Any:
-        settings = equation.primitive, tuple(equation.params.items()), avals, self.machine
+        settings = equation.primitive, tuple(equation.params.items()), avals, self.native
         if self.eager:
             return _compiled(function, *settings)(*operands)
         return function(*settings, *operands)
@@ -300,7 +300,7 @@ class Interpreter:
         if self.eager and name in _ANY_DTYPE and not jax.config.jax_enable_x64:  # type: ignore[attr-defined]
             with _with_float64(True):
                 return self._on_plain_floats(equation, avals, operands, misread)
-        wide = name in _ANY_DTYPE and self.machine.widest(None) == np.float64
+        wide = name in _ANY_DTYPE and ARRAYS._widest(None) == np.float64
         plain, lost = [], []
         for x, atom in zip(operands, equation.invars):
             if is_number(x):
@@ -316,7 +316,7 @@ class Interpreter:
         for mask in lost:
             mask = mask if name in _POINTWISE else mask.any()
             results = [jnp.where(mask, jnp.nan, x) if is_float(x) else x for x in results]
-        return [_conformed(self.machine, x, aval) for x, aval in zip(results, avals)]
+        return [_conformed(x, aval) for x, aval in zip(results, avals)]
 
 
 def _plain_of(dtype: Any, x: Number) -> Any:

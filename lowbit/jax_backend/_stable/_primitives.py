@@ -10,7 +10,7 @@ from typing import Any, Callable
 import jax.numpy as jnp
 from jax import lax
 
-from lowbit.jax_backend._stable._machine import working
+from lowbit.jax_backend._stable._dtypes import working
 from lowbit.stable._numbers import Complex, Number, Real, concatenate, number, rearranged, where
 from lowbit.stable._rules import (
     arithmetic,
@@ -75,7 +75,7 @@ _adapts("round")(lambda p, x, **params: arithmetic.to_whole(lambda y: p.bind(y, 
 _adapts("eq_to lt_to le_to", complex=False)(lambda p, a, b: p.bind(*order.comparable(a, b)))
 _adapts("stop_gradient copy name stage")(lambda _, x, **params: x)
 _adapts("device_put optimization_barrier")(lambda _, *operands, **params: list(operands))
-_adapts("lowbit_frexp")(lambda _, x: [Real(x.machine, (x := x.normal()).mantissa), x.exponent])
+_adapts("lowbit_frexp")(lambda _, x: [Real(x.backend, (x := x.normal()).mantissa), x.exponent])
 
 
 @_adapts("lowbit_ldexp")
@@ -249,7 +249,7 @@ def _winners(x: Real, params: dict[str, Any]) -> Any:
     """The place in `x` of each window's first largest element, or first smallest."""
     windows, size = _windows(params), math.prod(x.shape)
     # The places pass through `patches` as the bits of normal floats.
-    marks = Real(x.machine, lax.bitcast_convert_type(_places(x) + 2**23, jnp.float32))
+    marks = Real(x.backend, lax.bitcast_convert_type(_places(x) + 2**23, jnp.float32))
     found = products.patches(marks, windows).mantissa
     places = (
         lax.bitcast_convert_type(found, jnp.int32).reshape((*found.shape[: x.ndim], -1)) - 2**23
@@ -262,7 +262,7 @@ def _winners(x: Real, params: dict[str, Any]) -> Any:
 
 @_adapts("select_and_scatter_add", complex=False)
 def _pool_transposed(_: Any, source: Real, x: Real, **params: Any) -> Any:
-    zeros = Real(x.machine, jnp.zeros_like(x.mantissa))
+    zeros = Real(x.backend, jnp.zeros_like(x.mantissa))
     return _accumulated(None, zeros, _winners(x, params), source)
 
 

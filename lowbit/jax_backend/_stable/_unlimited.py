@@ -2,7 +2,7 @@
 
 Its operands and results are ordinary arrays. JAX's transformations apply to the jaxpr as it was
 written, and only then is it interpreted, so derivatives have no limit either and the kernels need
-no rules of their own. Whether the core may be called is known only when lowering.
+no rules of their own.
 """
 
 from __future__ import annotations
@@ -15,10 +15,8 @@ from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
 
 from lowbit import _native
-from lowbit.jax_backend import _xla
-from lowbit.jax_backend._primitive import may_call_core
+from lowbit.jax_backend._stable._dtypes import is_float
 from lowbit.jax_backend._stable._interpreter import Interpreter
-from lowbit.jax_backend._stable._machine import IN_CORE, PORTABLE, is_float
 
 unlimited_p = Primitive("lowbit_unlimited")
 unlimited_p.multiple_results = True
@@ -50,12 +48,6 @@ def unlimited(function: Callable[..., Any], *operands: Any) -> Any:
     return bind(traced(function, *operands), *operands)
 
 
-def _on_one_cpu(x: Any) -> bool:
-    if not isinstance(x, jax.Array):
-        return jax.default_backend() == "cpu"
-    return [device.platform for device in x.devices()] == ["cpu"]
-
-
 @functools.lru_cache(maxsize=1024)
 def _refuse_forward_custom_vjp(jaxpr: Jaxpr) -> None:
     """As JAX does. Only a probe can do without that derivative, and takes it for zero."""
@@ -73,15 +65,13 @@ def _refuse_forward_custom_vjp(jaxpr: Jaxpr) -> None:
 @unlimited_p.def_impl
 def _run(*arrays: Any, jaxpr: ClosedJaxpr, native: bool) -> Any:
     _refuse_forward_custom_vjp(jaxpr.jaxpr)
-    in_core = native and all(map(_on_one_cpu, arrays or [None])) and _xla.handlers_available()
     with jax.disable_jit(False):
-        return Interpreter(IN_CORE if in_core else PORTABLE, eager=True)(jaxpr, *arrays)
+        return Interpreter(native, eager=True)(jaxpr, *arrays)
 
 
-def _lower(context: Any, *operands: Any, jaxpr: ClosedJaxpr, native: bool, cpu: bool) -> Any:
+def _lower(context: Any, *operands: Any, jaxpr: ClosedJaxpr, native: bool) -> Any:
     _refuse_forward_custom_vjp(jaxpr.jaxpr)
-    machine = IN_CORE if cpu and native and may_call_core(context) else PORTABLE
-    run = functools.partial(Interpreter(machine, eager=False), jaxpr)
+    run = functools.partial(Interpreter(native, eager=False), jaxpr)
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
 
@@ -144,5 +134,4 @@ unlimited_p.def_effectful_abstract_eval(lambda *_, jaxpr, native: (jaxpr.out_ava
 ad.primitive_jvps[unlimited_p] = _jvp
 ad.primitive_transposes[unlimited_p] = _transpose
 batching.fancy_primitive_batchers[unlimited_p] = _batch
-mlir.register_lowering(unlimited_p, functools.partial(_lower, cpu=False))
-mlir.register_lowering(unlimited_p, functools.partial(_lower, cpu=True), platform="cpu")
+mlir.register_lowering(unlimited_p, _lower)

@@ -70,7 +70,7 @@ def signs(xp: Any, floats: Any) -> Any:
 @_rule("sign sgn", complex=True)
 def sign(x: Number) -> Any:
     if isinstance(x, Real):
-        return Real(x.machine, signs(x.xp, x.parts()[0]))
+        return Real(x.backend, signs(x.xp, x.parts()[0]))
     size = abs(x)
     return where(size.mantissa == 0, 0, x / size)
 
@@ -79,12 +79,12 @@ def sign(x: Number) -> Any:
 def copysign(a: Real, b: Real) -> Real:
     m, e = a.parts()
     m = a.xp.copysign(m, b.mantissa)
-    return Real(a.machine, m, a.xp.broadcast_to(e, m.shape))
+    return Real(a.backend, m, a.xp.broadcast_to(e, m.shape))
 
 
 def to_whole(function: Callable[[Any], Any], x: Real) -> Real:
     x = x.normal()
-    return where(x.exponent > 60, x, Real(x.machine, function(x.clamped(-4, 64))))
+    return where(x.exponent > 60, x, Real(x.backend, function(x.clamped(-4, 64))))
 
 
 for _name in ("floor", "ceil", "trunc", "round"):
@@ -100,7 +100,7 @@ def frac(x: Real) -> Real:
 def atan2(y: Real, x: Real) -> Real:
     y, x = y.normal(), x.normal()
     slight = (x.mantissa > 0) & (y.exponent < x.exponent - 32)
-    angle = Real(x.machine, x.xp.atan2(*aligned(y, x, 64)))
+    angle = Real(x.backend, x.xp.atan2(*aligned(y, x, 64)))
     return where(slight, where(slight, y, 0) / x, angle)
 
 

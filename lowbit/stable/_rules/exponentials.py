@@ -38,7 +38,7 @@ def _pieces(constant: Fraction, bits: int, count: int) -> tuple[float, ...]:
 
 
 def _halves(x: Real, floats: Any) -> tuple[Any, Any]:
-    backend, kind = x.machine.backend, Real(x.machine, floats).kind
+    backend, kind = x.backend, Real(x.backend, floats).kind
     bits = backend.bitcast(floats, getattr(x.xp, kind.integer))
     mask = -1 << (kind.fraction_bits + 1 - _half_precision(kind))
     high = backend.bitcast(bits & mask, floats.dtype)
@@ -46,7 +46,7 @@ def _halves(x: Real, floats: Any) -> tuple[Any, Any]:
 
 
 def _widened(x: Real) -> Real:
-    return x.astype(x.machine.widest(x.mantissa))
+    return x.astype(x.backend._widest(x.mantissa))
 
 
 def _two_to_the_sum(like: Real, terms: Iterable[Any], factor: Any = 1.0) -> Real:
@@ -64,7 +64,7 @@ def _exponential(x: Real, log2_base: Fraction) -> Real:
     xp, limit = x.xp, _PAST_THE_LIMIT / float(log2_base)
     floats = x.plain().clip(-limit, limit)
     infinity = xp.where(x.mantissa == math.inf, x.mantissa, 1.0)
-    wide = x.machine.widest(floats)
+    wide = x.backend._widest(floats)
     if log2_base == 1 or wide != floats.dtype:
         return _two_to_the_sum(x, [xp.astype(floats, wide) * float(log2_base)], infinity)
     bits = _half_precision(x.kind)
@@ -75,7 +75,7 @@ def _exponential(x: Real, log2_base: Fraction) -> Real:
 
 def _plainly(function: Callable[[Any], Any], x: Real) -> Real:
     """For where `function` has no need of an exponent, or is flat."""
-    return Real(x.machine, function(x.plain()))
+    return Real(x.backend, function(x.plain()))
 
 
 def _odd(function: Callable[[Any], Any], x: Real, slope: float = 1.0) -> Real:
@@ -121,7 +121,7 @@ def _logarithm(name: str, of_two: Fraction, x: Number) -> Any:
     shift = xp.where(abs(x.exponent) < 100, 0, x.exponent)
     high, low = _pieces(of_two, _half_precision(x.kind), 2) if of_two != 1 else (1.0, 0.0)
     count = xp.astype(shift, x.mantissa.dtype)
-    return Real(x.machine, count * high + (getattr(xp, name)(x.plain(shift)) + count * low))
+    return Real(x.backend, count * high + (getattr(xp, name)(x.plain(shift)) + count * low))
 
 
 log, log2, log10 = (
@@ -189,7 +189,7 @@ def acosh(x: Real) -> Real:
 for _name in ("tanh", "atan", "asin", "atanh"):
     _rule(_name)(lambda x, name=_name: _odd(getattr(x.xp, name), x))
 _rule("acos")(lambda x: _plainly(x.xp.acos, x))
-_rule("erf")(lambda x: _odd(x.machine.special.erf, x, 2 / math.sqrt(math.pi)))
+_rule("erf")(lambda x: _odd(x.backend._special.erf, x, 2 / math.sqrt(math.pi)))
 
 
 @_rule("erfc")
@@ -200,10 +200,10 @@ def erfc(x: Real) -> Real:
     for term in range(x.kind.fraction_bits // 3 * 2 + 1, 0, -2):
         series = 1 - term * series / (2 * far * far)
     high, low = _halves(x, far)
-    squares = Real(x.machine, x.xp.stack([high * high, 2 * high * low, low * low]))
+    squares = Real(x.backend, x.xp.stack([high * high, 2 * high * low, low * low]))
     decays = exp(-squares)
     tail = decays[0] * decays[1] * decays[2] * (series / (far * math.sqrt(math.pi)))
-    return where(floats > 8, tail, Real(x.machine, x.machine.special.erfc(floats)))
+    return where(floats > 8, tail, Real(x.backend, x.backend._special.erfc(floats)))
 
 
 def _real_power(x: Real, y: Real) -> Real:
@@ -238,7 +238,7 @@ def _real_power(x: Real, y: Real) -> Real:
         terms += [h * xp.astype(digits * xp.sign(e), m.dtype) for h in _halves(x, power)]
     result = _two_to_the_sum(x, terms, xp.where(once, factor * inner, factor))
     in_range = regular & (abs(e) < 100) & (abs(rough) < 100)
-    plain = Real(x.machine, xp.pow(x.plain(), power))
+    plain = Real(x.backend, xp.pow(x.plain(), power))
     return where(in_range, plain, result).astype(dtype)
 
 

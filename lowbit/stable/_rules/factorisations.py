@@ -35,10 +35,10 @@ def _rows(x: Number, order: Any) -> Any:
 def lu(a: Number) -> tuple[Any, Any, Any]:
     """With partial pivoting: both factors in one matrix, LAPACK's pivots from 0, the row order."""
     *batch, height, width = a.shape
-    xp, machine, steps = a.xp, a.real.machine, min(height, width)
+    xp, backend, steps = a.xp, a.real.backend, min(height, width)
     if steps > _BLOCK:
         return _lu_by_halves(a, steps // 2)
-    rows, columns = (machine.arange(n, a.real.mantissa) for n in (height, width))
+    rows, columns = (backend._arange(n, a.real.mantissa) for n in (height, width))
 
     def step(k: Any, state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
         a, pivots, order = state
@@ -57,7 +57,7 @@ def lu(a: Number) -> tuple[Any, Any, Any]:
         return a, pivots, xp.take_along_axis(order, swap, axis=-1)
 
     order = xp.broadcast_to(rows, (*batch, height))
-    return machine.fold(steps, step, (a.normal(), order[..., :steps], order))
+    return backend._fold(steps, step, (a.normal(), order[..., :steps], order))
 
 
 def _lu_by_halves(a: Number, half: int) -> tuple[Any, Any, Any]:
@@ -81,13 +81,13 @@ def solve_triangular(a: Number, b: Number, lower: bool, unit: bool) -> Any:
     """x in a @ x = b, for operands with the same batch axes. It reads one triangle of `a`."""
     if not lower:
         return solve_triangular(a.flip(-2, -1), b.flip(-2), True, unit).flip(-2)
-    size, machine = a.shape[-1], a.real.machine
+    size, backend = a.shape[-1], a.real.backend
     if size > _BLOCK:
         half = size // 2
         top = solve_triangular(a[..., :half, :half], b[..., :half, :], True, unit)
         rest = b[..., half:, :] - matmul(a[..., half:, :half], top)
         return concatenate([top, solve_triangular(a[..., half:, half:], rest, True, unit)], -2)
-    rows = machine.arange(size, a.real.mantissa)[:, None]
+    rows = backend._arange(size, a.real.mantissa)[:, None]
 
     def step(k: Any, x: Any) -> Any:
         row, column = x[..., k, :][..., None, :], a[..., k][..., None]
@@ -96,7 +96,7 @@ def solve_triangular(a: Number, b: Number, lower: bool, unit: bool) -> Any:
         return where(rows > k, x - where(rows > k, column, 0) * row, where(rows == k, row, x))
 
     start = Complex(b.real, b.imag) if isinstance(a, Complex) else b
-    return machine.fold(size, step, start.normal())
+    return backend._fold(size, step, start.normal())
 
 
 @_exact("solve inv")
@@ -111,14 +111,14 @@ def solve_factored(factors: Number, order: Any, b: Number, transposed: bool = Fa
 
 
 def diagonal(a: Number) -> Any:
-    steps = a.real.machine.arange(min(a.shape[-2:]), a.real.mantissa)
+    steps = a.real.backend._arange(min(a.shape[-2:]), a.real.mantissa)
     return a[..., steps, steps]
 
 
 @_exact("det")
 def determinant(factors: Number, pivots: Any) -> Any:
     entries = diagonal(factors)
-    swapped = pivots != factors.real.machine.arange(pivots.shape[-1], pivots)
+    swapped = pivots != factors.real.backend._arange(pivots.shape[-1], pivots)
     return product(where(swapped, -entries, entries), (entries.ndim - 1,))[..., 0]
 
 
@@ -132,13 +132,13 @@ def _on_floats(
     factorise: Callable[[Any], Sequence[Any]], a: Number, down: Any, shifts: Sequence[Any]
 ) -> list[Any]:
     """Factorises a / 2**down, and multiplies each result that has a shift by two to it."""
-    machine, dtype = a.real.machine, a.real.mantissa.dtype
+    backend, dtype = a.real.backend, a.real.mantissa.dtype
     a = a.normal()
-    if not machine.backend.is_concrete(down) or a.xp.any((exponents(a) < down - 30) & ~_is_zero(a)):
-        a = a.astype(machine.widest(a.real.mantissa))
+    if not backend.is_concrete(down) or a.xp.any((exponents(a) < down - 30) & ~_is_zero(a)):
+        a = a.astype(backend._widest(a.real.mantissa))
     results = list(factorise(a.plain(down)))
     for place, shift in enumerate(shifts[: len(results)]):
-        result = from_plain(machine, results[place])
+        result = from_plain(backend, results[place])
         unscaled = shift is None or 0 in result.shape
         results[place] = (result if unscaled else result.shifted(shift)).astype(dtype)
     return results
@@ -177,5 +177,5 @@ def cholesky(factorise: Callable[[Any], Sequence[Any]], a: Number, upper: bool) 
 
 def triangle(a: Number, upper: bool) -> Any:
     """With zeros in the half that a symmetric factorisation does not read."""
-    steps = a.real.machine.arange(a.shape[-1], a.real.mantissa)
+    steps = a.real.backend._arange(a.shape[-1], a.real.mantissa)
     return where(steps[:, None] <= steps if upper else steps[:, None] >= steps, a, 0)

@@ -84,23 +84,23 @@ def ranked(operands: Sequence[Real]) -> tuple[list[Any], Callable[[Any], Real]]:
     stand for themselves, and any other number for the rank of its magnitude, with its sign.
     """
     flat = concatenate([x.reshape((math.prod(x.shape),)) for x in operands], 0)
-    xp, machine, (m, e) = flat.xp, flat.machine, flat.parts()
+    xp, backend, (m, e) = flat.xp, flat.backend, flat.parts()
     if m.shape[0] == 0:
-        return [x.mantissa for x in operands], lambda floats: Real(machine, floats)
+        return [x.mantissa for x in operands], lambda floats: Real(backend, floats)
     integer, first = getattr(xp, flat.kind.integer), flat.kind.min_normal_bits
     order = xp.argsort(abs(m), stable=True)
     order = order[xp.argsort(e[order], stable=True)]
     table = abs(flat[order])
-    places = xp.arange(m.shape[0], dtype=integer, device=machine.backend.device(m))
+    places = xp.arange(m.shape[0], dtype=integer, device=backend.device(m))
     repeats = equal(table, table[(places - 1).clip(0, None)])
     groups = xp.cumulative_sum(xp.astype(~repeats, integer))
     ranks = xp.astype(xp.searchsorted(groups, groups), integer)
-    ranks = machine.scatter(xp.zeros_like(ranks), order, ranks, False)
-    stand_ins = xp.copysign(machine.backend.bitcast(ranks + first, m.dtype), m)
+    ranks = backend._scatter(xp.zeros_like(ranks), order, ranks, False)
+    stand_ins = xp.copysign(backend.bitcast(ranks + first, m.dtype), m)
     stand_ins = xp.where((m == 0) | ~xp.isfinite(m), m, stand_ins)
 
     def restore(floats: Any) -> Real:
-        found = table[(machine.backend.bitcast(abs(floats), integer) - first).clip(0, len(m) - 1)]
+        found = table[(backend.bitcast(abs(floats), integer) - first).clip(0, len(m) - 1)]
         itself = (floats == 0) | ~xp.isfinite(floats)
         return flat.new(
             xp.where(itself, floats, xp.copysign(found.mantissa, floats)), found.exponent

@@ -21,7 +21,7 @@ def matmul(a: Number, b: Number) -> Any:
         raise ValueError(f"matrices of shapes {a.shape} and {b.shape} cannot be multiplied")
     columns, count = b.shape[-1], math.prod(batch)
     if 0 in (count, rows, depth, columns):
-        zeros = Real(a.real.machine, a.real.mantissa @ b.real.mantissa)
+        zeros = Real(a.real.backend, a.real.mantissa @ b.real.mantissa)
         return zeros if isinstance(a, Real) and isinstance(b, Real) else Complex(zeros, zeros)
     if len(batch) == 1:
         return a @ b
@@ -66,14 +66,14 @@ def patches(x: Number, windows: Sequence[Window]) -> Any:
         length, (before, after) = x.shape[axis], window.padding
         extent = max(0, (length - 1) * window.spacing + 1) + before + after
         count = max(0, (extent - (window.size - 1) * window.dilation - 1) // window.stride + 1)
-        starts, steps = (x.real.machine.arange(n, x.real.mantissa) for n in (count, window.size))
+        starts, steps = (x.real.backend._arange(n, x.real.mantissa) for n in (count, window.size))
         places = starts[:, None] * window.stride + steps * window.dilation - before
         index = places // window.spacing
         x = x[(slice(None),) * axis + (index.clip(0, length - 1),)]
         if window.spacing > 1 or before > 0 or after > 0:
             inside = (places % window.spacing == 0) & (index >= 0) & (index < length)
             inside = inside.reshape((count, window.size) + (1,) * (x.ndim - axis - 2))
-            x = where(inside, x, number(x.real.machine.arange(1, starts), x))
+            x = where(inside, x, number(x.real.backend._arange(1, starts), x))
     return x.permute([*range(first), *range(first, x.ndim, 2), *range(first + 1, x.ndim, 2)])
 
 

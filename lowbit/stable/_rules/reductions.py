@@ -28,9 +28,9 @@ def _kept(x: Number, axes: Axes) -> list[int]:
 
 
 def _filled(x: Number, axes: Axes, value: float) -> Real:
-    like, machine = x.real.mantissa, x.real.machine
-    device = machine.backend.device(like)
-    return Real(machine, x.xp.full(tuple(_kept(x, axes)), value, dtype=like.dtype, device=device))
+    like, backend = x.real.mantissa, x.real.backend
+    device = backend.device(like)
+    return Real(backend, x.xp.full(tuple(_kept(x, axes)), value, dtype=like.dtype, device=device))
 
 
 @_rule("sum", complex=True)

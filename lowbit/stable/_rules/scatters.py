@@ -18,9 +18,9 @@ def scatter_add(base: Number, index: Any, updates: Number) -> Any:
     if isinstance(base, Complex) or isinstance(updates, Complex):
         real = scatter_add(base.real, index, updates.real)
         return Complex(real, scatter_add(base.imag, index, updates.imag))
-    base, updates, machine = base.normal(), updates.normal(), base.machine
-    top = machine.scatter(base.exponent, index, updates.exponent, True) - base.kind.bias // 2
-    return base.new(machine.scatter(base.plain(top), index, updates.plain(top[index]), False), top)
+    base, updates, backend = base.normal(), updates.normal(), base.backend
+    top = backend._scatter(base.exponent, index, updates.exponent, True) - base.kind.bias // 2
+    return base.new(backend._scatter(base.plain(top), index, updates.plain(top[index]), False), top)
 
 
 @_rule("scatter_reduce")
@@ -28,16 +28,16 @@ def scatter_reduce(
     combine: Callable[[Any, Any], Any], base: Number, index: Any, updates: Number
 ) -> Any:
     """Sorts the updates by place, and combines each run of them by doubling."""
-    xp, machine, count = base.xp, base.real.machine, index.shape[0]
+    xp, backend, count = base.xp, base.real.backend, index.shape[0]
     if count == 0:
         return base
     order = xp.argsort(index, stable=True)
-    index, updates, steps = index[order], updates[order], machine.arange(count, index)
+    index, updates, steps = index[order], updates[order], backend._arange(count, index)
     for level in range((count - 1).bit_length()):
         earlier = (steps - 2**level).clip(0, None)
         joins = (steps >= 2**level) & (index[earlier] == index)
         updates = where(joins, combine(where(joins, updates[earlier], 1), updates), updates)
-    places = xp.astype(machine.arange(base.shape[0], index), index.dtype)
+    places = xp.astype(backend._arange(base.shape[0], index), index.dtype)
     last = (xp.searchsorted(index, places, side="right") - 1).clip(0, None)
     hit = index[last] == places
     return where(hit, combine(base, where(hit, updates[last], 1)), base)

@@ -9,10 +9,10 @@ import torch
 
 from lowbit import _native
 from lowbit.formats import _BY_DTYPE, Format
-from lowbit.overflow._native import compiled
+from lowbit.overflow._ops import compiled, survey
 from lowbit.overflow._watching.measure import Gauge, Measure, gauge
-from lowbit.torch_backend import _kernels
-from lowbit.torch_backend._overflow import _ops
+from lowbit.torch_backend._kernels import threads
+from lowbit.torch_backend._tensors import TENSORS
 
 FLOATS = {getattr(torch, name): name for name in _BY_DTYPE if hasattr(torch, name)}
 FLOATS.update({torch.complex32: "float16", torch.complex64: "float32", torch.complex128: "float64"})
@@ -31,20 +31,16 @@ def measure(x: torch.Tensor, fmt: Format | None = None) -> Measure:
     scale, core = _compiled(dtype, fmt)
     if dtype.is_complex:
         return measure(torch.view_as_real(x.resolve_conj()), fmt)
-    if x.layout is not torch.strided or x.is_nested:
-        return (
-            Measure()
-            if x.is_mkldnn
-            else scale.read(_ops.survey(x, scale.edges).tolist(), x.numel())
-        )
-    address = x.data_ptr()
-    if not address:  # It is empty, on the meta device, or stands for zeros.
-        return Measure(x.numel())
-    if _native.enabled and x.is_cpu:
-        words = core.run(address, x.shape, x.stride(), False, _kernels.threads())
-    else:
-        words = _ops.words_of(x, scale.edges)
-    return scale.read(words, x.numel())
+    if x.layout is torch.strided and not x.is_nested:
+        address = x.data_ptr()
+        if not address:  # It is empty, on the meta device, or stands for zeros.
+            return Measure(x.numel())
+        if _native.enabled and x.is_cpu:
+            return scale.read(core.run(address, x.shape, x.stride(), False, threads()), x.numel())
+    if x.is_mkldnn:
+        return Measure()
+    answer: Any = survey(TENSORS, x, scale.edges)
+    return scale.read(answer.tolist(), x.numel())
 
 
 def format_of(dtype: torch.dtype, fmt: Format | None = None) -> Format:

@@ -8,10 +8,9 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
-from lowbit.stable._machine import exponent_overflow
-from lowbit.torch_backend._ops import LIBRARY
+from lowbit.stable._errors import ExponentOverflow, exponent_overflow
+from lowbit.torch_backend._signatures import LIBRARY
 from lowbit.torch_backend._stable import _leaves
-from lowbit.torch_backend._stable._machine import ExponentOverflow
 from lowbit.torch_backend._stable._storage import (
     PRECISION,
     Stored,

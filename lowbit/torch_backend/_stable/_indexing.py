@@ -13,7 +13,6 @@ from torch.utils._python_dispatch import return_and_correct_aliasing
 
 from lowbit.stable._numbers import Complex, Number, Real, from_plain, number, rearranged, where
 from lowbit.stable._rules import order, scatters
-from lowbit.torch_backend._stable._machine import MACHINE, is_readable
 from lowbit.torch_backend._stable._pointwise import numbers, scaled
 from lowbit.torch_backend._stable._registry import adapts, axis_of, handles, mapped
 from lowbit.torch_backend._stable._storage import (
@@ -29,6 +28,8 @@ from lowbit.torch_backend._stable._storage import (
     with_bits,
     wrap,
 )
+from lowbit.torch_backend._state import is_readable
+from lowbit.torch_backend._tensors import TENSORS
 
 aten = torch.ops.aten
 
@@ -286,7 +287,7 @@ _IDENTITY = {"prod": 1, "amax": -math.inf, "amin": math.inf}
 
 
 def _places(x: Number) -> torch.Tensor:
-    return MACHINE.arange(math.prod(x.shape), x.real.mantissa).view(x.shape)
+    return TENSORS._arange(math.prod(x.shape), x.real.mantissa).view(x.shape)
 
 
 def _scatter(x: Number, places: Any, updates: Any, reduce: str, include_self: bool = True) -> Any:
@@ -295,7 +296,7 @@ def _scatter(x: Number, places: Any, updates: Any, reduce: str, include_self: bo
     updates = number(updates, x).broadcast_to(places.shape).reshape(index.shape)
     if reduce == "mean" or not include_self:
         ones = torch.ones_like(index)
-        counts = MACHINE.scatter(index.new_zeros(flat.shape), index, ones, False)
+        counts = TENSORS._scatter(index.new_zeros(flat.shape), index, ones, False)
         flat = flat if include_self else where(counts > 0, _IDENTITY.get(reduce, 0), flat)
     if reduce in _COMBINE:
         return scatters.scatter_reduce(_COMBINE[reduce], flat, index, updates).reshape(x.shape)
@@ -357,5 +358,5 @@ def _put(operator: Any, x: Number, index: Any, source: Number, accumulate: bool 
 @adapts("max_pool2d_with_indices_backward")
 def _max_pool_backward(grad: Number, x: Number, *settings: Any) -> Any:
     index = settings[-1].flatten(-2)
-    zeros = from_plain(MACHINE, torch.zeros_like(x.real.mantissa).flatten(-2))
+    zeros = from_plain(TENSORS, torch.zeros_like(x.real.mantissa).flatten(-2))
     return _scatter_along(zeros, -1, index, grad.reshape(index.shape)).reshape(x.shape)

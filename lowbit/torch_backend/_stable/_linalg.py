@@ -13,9 +13,9 @@ from lowbit.stable._numbers import Complex, Number, Real, exponents, where
 from lowbit.stable._portable import ZERO_EXPONENT
 from lowbit.stable._rules import factorisations, products, reductions
 from lowbit.stable._rules.products import Window
-from lowbit.torch_backend._stable._machine import MACHINE
 from lowbit.torch_backend._stable._pointwise import scaled
 from lowbit.torch_backend._stable._registry import adapts, run_plainly
+from lowbit.torch_backend._tensors import TENSORS
 
 aten = torch.ops.aten
 
@@ -202,7 +202,7 @@ def _inv(a: Number, check_errors: bool = False) -> Any:
         return NotImplemented
     factors, _, order = factorisations.lu(a)
     like = a.real.mantissa
-    identity = Real(MACHINE, torch.eye(a.shape[-1], dtype=like.dtype, device=like.device))
+    identity = Real(TENSORS, torch.eye(a.shape[-1], dtype=like.dtype, device=like.device))
     info = _checked(_first_zero(factors), "linalg.inv_ex", check_errors)
     return _solved(factors, order, identity, True, False), info
 
@@ -231,9 +231,9 @@ def _solve_triangular(
 def _lu_unpack(operator: Any, factors: Number, pivots: Any, *flags: bool) -> Any:
     if flags[:1] == (False,) or factors.ndim < 2:
         return NotImplemented
-    permutation = Real(MACHINE, operator(factors.real.mantissa, pivots, *flags)[0])
+    permutation = Real(TENSORS, operator(factors.real.mantissa, pivots, *flags)[0])
     height, width = factors.shape[-2:]
-    rows, columns = MACHINE.arange(height, pivots)[:, None], MACHINE.arange(width, pivots)
+    rows, columns = TENSORS._arange(height, pivots)[:, None], TENSORS._arange(width, pivots)
     lower = where(rows > columns, factors, rows == columns)[..., : min(height, width)]
     upper = where(rows <= columns, factors, 0)[..., : min(height, width), :]
     if isinstance(factors, Complex):

@@ -8,9 +8,8 @@ from typing import Any
 
 import torch
 
-from lowbit.stable._machine import exponent_overflow, no_rule
+from lowbit.stable._errors import ExponentOverflow, exponent_overflow, no_rule
 from lowbit.torch_backend._stable import _indexing, _linalg, _pointwise, _reductions, _shortcuts  # noqa: F401
-from lowbit.torch_backend._stable._machine import MACHINE, ExponentOverflow, is_readable
 from lowbit.torch_backend._stable._registry import (
     HANDLERS,
     Handler,
@@ -31,6 +30,8 @@ from lowbit.torch_backend._stable._storage import (
     to_plain,
     unfit,
 )
+from lowbit.torch_backend._state import is_readable
+from lowbit.torch_backend._tensors import TENSORS
 
 aten = torch.ops.aten
 
@@ -109,7 +110,7 @@ def on_plain_floats(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         and all(x.layout is torch.strided for x in floats)
         and kwargs.get("layout") in (None, torch.strided)
     )
-    wide = MACHINE.widest(floats[0])
+    wide = TENSORS._widest(floats[0])
     copies: dict[int, Any] = {}
     lost = []
 

@@ -55,7 +55,7 @@ adapts("addcmul")(lambda a, b, c, value=1: a + scaled(numbers(b, c, a)[0] * c, v
 adapts("addcdiv")(lambda a, b, c, value=1: a + scaled(numbers(b, c, a)[0] / c, value))
 adapts("complex")(lambda real, imag: Complex(*_broadcast(real, imag)))
 adapts("relu", complex=False)(lambda x: order.maximum(*numbers(x, 0)))
-adapts("sign", complex=False)(lambda x: Real(x.machine, x.parts()[0].sign()))
+adapts("sign", complex=False)(lambda x: Real(x.backend, x.parts()[0].sign()))
 
 
 @adapts("special_xlog1py", complex=False)
@@ -78,7 +78,7 @@ def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
         return NotImplemented
     a, b = a.normal(), b.normal()
     near = torch.div(*arithmetic.aligned(a, b, 64), rounding_mode=rounding_mode)
-    return where(a.exponent - b.exponent > 60, a / b, Real(a.machine, near))
+    return where(a.exponent - b.exponent > 60, a / b, Real(a.backend, near))
 
 
 adapts("floor_divide")(lambda a, b: _div(a, b, "floor"))
@@ -137,7 +137,7 @@ def _softplus_backward(grad: Real, x: Real, beta: float, threshold: float) -> Re
 @adapts("frexp", complex=False)
 def _frexp(x: Real) -> tuple[Real, Any]:
     m, e = x.frexp()
-    return Real(x.machine, m), e
+    return Real(x.backend, m), e
 
 
 @adapts("ldexp", complex=False)

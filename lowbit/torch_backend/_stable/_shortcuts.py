@@ -16,14 +16,14 @@ import torch
 from torch import Tensor, empty_like
 from torch.autograd import forward_ad
 
-from lowbit import _core, _native
+from lowbit import _native
 from lowbit.stable._api import mixed_frameworks
-from lowbit.stable._machine import ADD, MATMUL, MULTIPLY
 from lowbit.stable._numbers import Real, number
+from lowbit.stable._ops import ADD, MATMUL, MULTIPLY, compiled
 from lowbit.torch_backend._kernels import threads
-from lowbit.torch_backend._stable._machine import MACHINE
 from lowbit.torch_backend._stable._storage import Stored, from_number, keep_layout
-from lowbit.torch_backend._tensors import PLAIN_TYPES
+from lowbit.torch_backend._state import PLAIN_TYPES
+from lowbit.torch_backend._tensors import TENSORS
 
 OPERATIONS = {
     torch.ops.aten.add.Tensor: (ADD, None),
@@ -62,14 +62,14 @@ def _plan(operation: int, a_layout: Any, b_dtype: Any, b: Any, b_strides: Any) -
             return None
         shape, sizes = (*a[:-1], *b[1:]), (1, math.prod(a[:-1]), b[0], math.prod(b[1:]))
         strides = (0, *(0, *a_strides)[-2:], 0, *(*b_strides, 1)[:2])
-        kernel = _core.StableKernel(operation, dtype is torch.float64, (*sizes, *strides))
+        kernel = compiled(operation, dtype is torch.float64, (*sizes, *strides))
     else:
         shape = tuple(max(a, b, key=len))
         repeats = all(tuple(own) == shape[len(shape) - len(own) :] for own in (a, b))
         if not (repeats and _is_contiguous(a, a_strides) and _is_contiguous(b, b_strides)):
             return None
         counts = tuple(map(math.prod, (shape, a, b)))
-        kernel = _core.StableKernel(operation, dtype is torch.float64, counts)
+        kernel = compiled(operation, dtype is torch.float64, counts)
     makers = [
         functools.partial(torch.empty, shape, dtype=kind, device="cpu")
         for kind in (dtype, torch.int32)
@@ -83,7 +83,7 @@ def _plan(operation: int, a_layout: Any, b_dtype: Any, b: Any, b_strides: Any) -
 @functools.lru_cache(maxsize=256)
 def _constant(value: float, dtype: torch.dtype) -> Any:
     with torch._C.DisableTorchFunction():
-        like = Real(MACHINE, torch.empty((), dtype=dtype, device="cpu"))
+        like = Real(TENSORS, torch.empty((), dtype=dtype, device="cpu"))
         return from_number(number(value, like), dtype)
 
 

@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 
 from lowbit.stable._numbers import Complex, Number, Real, from_plain
-from lowbit.torch_backend._stable._machine import MACHINE, is_readable
+from lowbit.torch_backend._state import is_readable
+from lowbit.torch_backend._tensors import TENSORS
 
 PRECISION = {
     torch.float16: torch.float16,
@@ -85,15 +86,15 @@ def to_number(x: Tensor) -> Number:
     if not isinstance(x, Stored):
         if x.is_neg() or x.is_conj() or x._is_zerotensor():
             x = torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
-        return from_plain(MACHINE, x)
+        return from_plain(TENSORS, x)
     m, e = x._mantissa, x._exponent
     found: Number
     if m.is_complex():
-        both = Real(MACHINE, torch.view_as_real(m).to(working(PRECISION[m.dtype])), unpacked(e))
+        both = Real(TENSORS, torch.view_as_real(m).to(working(PRECISION[m.dtype])), unpacked(e))
         found = Complex(both[..., 0], both[..., 1])
         found = found.conj() if x.is_conj() else found
     else:
-        found = Real(MACHINE, m if m.element_size() > 2 else m.float(), e)
+        found = Real(TENSORS, m if m.element_size() > 2 else m.float(), e)
     return -found if x._negated else found
 
 

@@ -10,13 +10,12 @@ import torch
 from torch import Tensor
 
 from lowbit.stable import _api, _pickling
-from lowbit.stable._machine import ADD, MATMUL, MULTIPLY, unfit_conversion
+from lowbit.stable._errors import unfit_conversion
 from lowbit.stable._numbers import Number
-from lowbit.torch_backend import _backend
+from lowbit.stable._ops import ADD, MATMUL, MULTIPLY
 from lowbit.torch_backend._stable import _leaves, _operators, _shortcuts
 from lowbit.torch_backend._stable._conversions import ToPlain, lift, unobserved
 from lowbit.torch_backend._stable._functions import SPECIAL, is_big_int, scalars_exact
-from lowbit.torch_backend._stable._machine import is_readable
 from lowbit.torch_backend._stable._storage import (
     PRECISION,
     Stored,
@@ -28,6 +27,7 @@ from lowbit.torch_backend._stable._storage import (
     with_bits,
     wrap,
 )
+from lowbit.torch_backend._state import is_readable
 
 _without_override = torch._C.DisableTorchFunctionSubclass
 _COERCION = "__coerce_same_metadata_as_tangent__"
@@ -63,7 +63,7 @@ class STensor(_api.STensor, Stored):
 
     __module__ = "lowbit.torch_backend"  # Pickles name it.
 
-    _backend = _backend.TORCH
+    _framework = "torch"
     _copied_from_a_slice = False
 
     __add__ = _shortcuts.operator(ADD, "__add__")

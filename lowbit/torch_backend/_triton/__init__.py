@@ -1,4 +1,4 @@
-"""Conversions of CUDA tensors in one launch of a Triton kernel."""
+"""The Triton kernels of the operators that have one."""
 
 from __future__ import annotations
 
@@ -9,15 +9,17 @@ import importlib.util
 import linecache
 import math
 import warnings
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Callable
 
 import torch
 
 from lowbit import _native
 from lowbit._conversion import Conversion
+from lowbit._op import Call, Op
+from lowbit._stream import BLOCK
+from lowbit.rounding._ops import CONVERT
 from lowbit.rounding._recode import integer_like
-from lowbit.rounding._stream import BLOCK, row_major
+from lowbit.torch_backend import _keys
 from lowbit.torch_backend._triton._source import TILE, Variant, source
 
 _SHORTEST_ROW = 64  # With shorter ones, nearly all of each program would idle.
@@ -41,20 +43,17 @@ def kernel(variant: Variant) -> Any:
     return module["kernel"]
 
 
-def write(
-    conversion: Conversion,
-    x: torch.Tensor,
-    stream: torch.Tensor | None,
-    index_strides: Sequence[int],
-    out: torch.Tensor,
-) -> bool:
-    """Converts `x`, or does nothing and returns False. `out` lies exactly on `x`, or off it."""
+def _convert(call: Call[Conversion], out: torch.Tensor) -> bool:
+    x: torch.Tensor = call.arrays[0]  # type: ignore[assignment]
     if x.numel() == 0:
         return True
-    length, key, offset, streams, aligned = x.numel(), 0, 0, None, True
-    if stream is not None:
-        steps = _steps_between_rows(x.shape[stream.ndim - 1 :], index_strides)
-        length = math.prod(x.shape[stream.ndim - 1 + len(steps) :])
+    conversion, length, key, offset, streams, aligned = call.plan, x.numel(), 0, 0, None, True
+    if call.stream is not None:
+        stream, steps = (
+            _keys.as_tensor(call.stream.origin),
+            call.stream.steps(x.shape[call.examples :]),
+        )
+        length = math.prod(x.shape[call.examples + len(steps) :])
         if length < min(_SHORTEST_ROW, x.numel()):
             return False
         offsets = stream[..., 1].flatten().tolist() if stream.is_cpu else None
@@ -89,14 +88,6 @@ def write(
     return True
 
 
-def _steps_between_rows(shape: Sequence[int], index_strides: Sequence[int]) -> list[int]:
-    """The strides in the stream of the axes before the last ones, which together are one run."""
-    steps, dense = list(index_strides), row_major(shape)
-    while steps and (steps[-1] == dense[len(steps) - 1] or shape[len(steps) - 1] == 1):
-        steps.pop()
-    return steps
-
-
 def _stream_of_each_row(x: torch.Tensor, stream: torch.Tensor, steps: list[int]) -> torch.Tensor:
     examples = stream.ndim - 1
     streams = x.new_empty((*x.shape[: examples + len(steps)], 2), dtype=torch.int64)
@@ -105,3 +96,8 @@ def _stream_of_each_row(x: torch.Tensor, stream: torch.Tensor, steps: list[int])
         offsets = streams[..., 1].movedim(axis, -1)
         offsets += torch.arange(x.shape[axis], device=x.device) * step
     return streams
+
+
+KERNELS: dict[Op[Any], Callable[..., bool]] = {CONVERT: _convert}
+"""Each takes a call and the tensors to write, which lie exactly on its arrays or off them. It does
+the work, or does nothing and returns False."""

@@ -9,8 +9,9 @@ from __future__ import annotations
 from typing import Any, Callable, NamedTuple
 
 from lowbit._conversion import Conversion
+from lowbit._stream import BLOCK
 from lowbit.backend import Backend
-from lowbit.rounding import _recode, _stream
+from lowbit.rounding import _generator, _recode
 
 TILE = 2048  # Elements for each program: with four warps, one block of the stream for each thread.
 
@@ -115,8 +116,8 @@ def source(variant: Variant) -> str:
     lines = writer.lines
     lines += [
         "program = tl.program_id(0).to(tl.int64)",
-        f"blocks = tl.arange(0, {TILE // _stream.BLOCK})[:, None] * {_stream.BLOCK}",
-        f"lane = tl.arange(0, {_stream.BLOCK})[None, :]",
+        f"blocks = tl.arange(0, {TILE // BLOCK})[:, None] * {BLOCK}",
+        f"lane = tl.arange(0, {BLOCK})[None, :]",
     ]
     if variant.stream_per_row:
         lines += [
@@ -126,7 +127,7 @@ def source(variant: Variant) -> str:
     else:
         lines.append(f"row, start = 0, program * {TILE}")
     if not variant.aligned:
-        lines.append(f"start -= offset & {_stream.BLOCK - 1}")
+        lines.append(f"start -= offset & {BLOCK - 1}")
     lines += [
         "at = start + blocks + lane",
         "inside = at < length" if variant.aligned else "inside = (at >= 0) & (at < length)",
@@ -148,7 +149,7 @@ def source(variant: Variant) -> str:
             (writer.value(f"({wide} >> 32).to(tl.int32)"), writer.value(f"{wide}.to(tl.int32)"))
             for wide in ("key", writer.value("offset + start + blocks"))
         )
-        random = _stream.at_each_index(writer, key, index, _Value(writer, "lane"))
+        random = _generator.at_each_index(writer, key, index, _Value(writer, "lane"))
     lines.append(f"tl.store(out, {_recode.apply(writer, conversion, x, random)}, inside)")
 
     layout = [f"{name}{axis}" for name in ("size", "x_step", "out_step") for axis in range(axes)]

@@ -4,13 +4,16 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
+import numpy as np
 import torch
 
+from lowbit import _interrupts
 from lowbit._arguments import as_uint64
 from lowbit.optimizers import _rounding
 from lowbit.optimizers._rules import Rule
+from lowbit.torch_backend import _internals
 from lowbit.torch_backend.optim import _update
 
 _STEP = torch.float64  # torch's optimizers can load it, and unlike float32 it counts past 2**24.
@@ -21,6 +24,13 @@ class _Uncast:
     """A parameter's saved state, hidden from torch, which would cast it to the weights' dtype."""
 
     state: dict[str, Any]
+
+
+class _Update(NamedTuple):
+    run: Callable[[], None]
+    parameter: torch.Tensor
+    state: dict[str, Any]
+    is_new: bool  # Whether the optimizer has yet to keep that state.
 
 
 class StochasticOptimizer(torch.optim.Optimizer):
@@ -40,37 +50,52 @@ class StochasticOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             group["seed"] = as_uint64("seed", group.get("seed", seed))
 
+    def state_dict(self) -> dict[str, Any]:
+        """torch's, with NumPy's numbers as Python's: `torch.load` refuses those."""
+        saved = super().state_dict()
+        for group in saved["param_groups"]:
+            group.update({name: _as_python(value) for name, value in group.items()})
+        return saved
+
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Updates each parameter that has a gradient. If any is refused, none is changed."""
+        """Updates each parameter that has a gradient. If any is refused, none is changed.
+
+        Ctrl-C takes effect when the step is complete.
+        """
         loss = None
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         if getattr(self, "found_inf", False):
             return loss
-        with torch.no_grad():
-            checked = self._checked_updates()
-            if checked:
-                updates, parameters, counters = zip(*checked)
-                torch.autograd.graph.increment_version(parameters)
-                torch._foreach_add_(counters, _step_tensor(1), alpha=1)
+        with _interrupts.held(), torch.no_grad():
+            updates, counters = self._checked_updates(), []
+            try:
                 for update in updates:
-                    update()
+                    update.run()
+                    counters.append(update.state["step"])
+                    if update.is_new:
+                        self.state[update.parameter].update(update.state)
+            finally:  # If one fails, as for want of memory, those before it are counted.
+                torch.autograd.graph.increment_version([each.parameter for each in updates])
+                if counters:
+                    _internals.add_to_each(counters, _step_tensor(1), alpha=1)
         return loss
 
-    def _checked_updates(self) -> list[tuple[Callable[[], None], torch.Tensor, torch.Tensor]]:
+    def _checked_updates(self) -> list[_Update]:
         loss_scale = getattr(self, "grad_scale", None)
         unscale = 1.0 if loss_scale is None else 1 / float(loss_scale)
         updates, number = [], -1
-        new_states: dict[torch.Tensor, dict[str, Any]] = {}  # Kept only once all have passed.
+        new_states: dict[torch.Tensor, dict[str, Any]] = {}
         for group in self.param_groups:
             seed, names = as_uint64("seed", group["seed"]), self._moment_names(group)
             factor = -unscale if group["maximize"] else unscale
             rules: dict[tuple[int, bool], Rule] = {}
             for parameter in group["params"]:
                 number += 1
-                if parameter.grad is None:
+                gradient = parameter.grad
+                if gradient is None:
                     continue
                 state = new_states.get(parameter) or self.state.get(parameter, {})
                 added = _missing_state(parameter, state, names)
@@ -79,13 +104,9 @@ class StochasticOptimizer(torch.optim.Optimizer):
                 step, new = int(state["step"].item()) + 1, bool(names) and names[0] in added
                 if (step, new) not in rules:
                     rules[step, new] = self._rule(group, factor, step, new)
-                moments = [state[name] for name in names]
-                update = _update.prepare(
-                    rules[step, new], parameter, moments, _step_key(seed, step), number
-                )
-                updates.append((update, parameter, state["step"]))
-        for parameter, state in new_states.items():
-            self.state[parameter].update(state)
+                tensors = [parameter, gradient, *[state[name] for name in names]]
+                run = _update.prepare(rules[step, new], tensors, _step_key(seed, step), number)
+                updates.append(_Update(run, parameter, state, bool(added)))
         return updates
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -118,6 +139,12 @@ class StochasticOptimizer(torch.optim.Optimizer):
         states = state["state"]
         states.update({key: v.state for key, v in states.items() if isinstance(v, _Uncast)})
         super().__setstate__(state)
+
+
+def _as_python(value: object) -> object:
+    if type(value) is tuple:
+        return tuple(map(_as_python, value))
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def refuse_unsupported(**options: bool) -> None:

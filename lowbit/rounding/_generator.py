@@ -6,40 +6,20 @@ which JAX lacks by default. Sums wrap, and right shifts are masked.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import Any
 
 from lowbit._arguments import signed
+from lowbit._stream import BLOCK, Stream, row_major
+from lowbit._typing import Array
+from lowbit.backend import Backend
 
-BLOCK = 16  # Elements for each counter.
 _ROUNDS = 12
 _ROTATIONS = ((10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20))
 _PARITY = 0x1BD11BDA
 
 _Wide = tuple[Any, Any]  # The high and low words of 64-bit numbers.
-
-
-class Stream(NamedTuple):
-    """Where the elements of an array lie in the random stream."""
-
-    words: Any
-    """int32 (key high, key low, offset high, offset low), along the last axis. Under vmap, its
-    other axes are the array's first ones, which count examples; 1 where they share a stream."""
-    strides: tuple[int, ...]
-    """How far a step along each of the array's remaining axes moves."""
-    aligned: bool
-    """True only if every offset is known to be a multiple of BLOCK."""
-    start: int = 0
-    """Added to every offset."""
-
-
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def words_of(key: int, offset: int) -> list[int]:
-    return [signed(word, 32) for word in (key >> 32, key, offset >> 32, offset)]
 
 
 def threefry4x32(counter: Sequence[Any], key: Sequence[Any], rounds: int = _ROUNDS) -> list[Any]:
@@ -58,25 +38,28 @@ def threefry4x32(counter: Sequence[Any], key: Sequence[Any], rounds: int = _ROUN
     return x
 
 
-def random_bits(xp: Any, shape: Sequence[int], stream: Stream, device: Any, shards: int = 1) -> Any:
-    """R for a non-empty array of `shape`, with at least one axis after those that count examples.
+def random_bits(backend: Backend, x: Array, stream: Stream) -> Array:
+    """R for each element of `x`, which is not empty, and has an axis after those of the examples.
 
-    If the array may be split among `shards` devices, only operations that a compiler can partition
-    without communication are used, even where that runs the generator once for each element.
+    If it may be split among devices, only operations that a compiler can partition without
+    communication are used, even where that runs the generator once for each element.
     """
-    examples = stream.words.ndim - 1
-    sizes, strides = list(shape[examples:]), list(stream.strides)
+    xp, device, shape, shards = backend.xp, backend.device(x), tuple(x.shape), stream.shards
+    origin, aligned = _origin(backend, stream, device)
+    own = shape[origin.ndim - 1 :]
+    all_strides = stream.strides or row_major(own)
+    sizes, strides = list(own), list(all_strides)
     length = 1  # Of the last axes, as far as they are one run in the stream.
     while sizes and (strides[-1] == length or sizes[-1] == 1) and (shards == 1 or length == 1):
         length *= sizes.pop()
         strides.pop()
-    aligned = stream.aligned and all(step % BLOCK == 0 for step in (stream.start, *strides))
+    aligned = aligned and all(step % BLOCK == 0 for step in strides)
     if length == 1 or (shards > 1 and not (aligned and length % (BLOCK * shards) == 0)):
-        key, index = _indices(xp, stream, shape[examples:], stream.strides, device)
-        return xp.broadcast_to(at_each_index(xp, key, index, index[1]), tuple(shape))
+        key, index = _indices(xp, origin, own, all_strides, device)
+        return xp.broadcast_to(at_each_index(xp, key, index, index[1]), shape)
 
     count = (length + BLOCK - 1) // BLOCK + (0 if aligned else 1)
-    key, index = _indices(xp, stream, [*sizes, count], [*strides, BLOCK], device)
+    key, index = _indices(xp, origin, [*sizes, count], [*strides, BLOCK], device)
     bits = _of_whole_blocks(xp, key, index, device)
     if aligned:
         bits = bits[..., :length]
@@ -84,14 +67,25 @@ def random_bits(xp: Any, shape: Sequence[int], stream: Stream, device: Any, shar
         positions = xp.arange(length, device=device)
         phase = xp.astype(index[1][..., :1] & (BLOCK - 1), positions.dtype)
         bits = xp.take_along_axis(bits, positions + phase, axis=-1)
-    bits = xp.reshape(bits, (*stream.words.shape[:-1], *shape[examples:]))
-    return xp.broadcast_to(bits, tuple(shape))
+    return xp.reshape(bits, shape)
 
 
-def at_each_index(xp: Any, key: _Wide, index: _Wide, lane: Any) -> Any:
+def _origin(backend: Backend, stream: Stream, device: object) -> tuple[Array, bool]:
+    """The high and low words of the key and of the index, and whether that starts a block."""
+    xp, origin = backend.xp, stream.origin
+    if isinstance(origin, tuple):
+        words = [signed(number >> shift, 32) for number in origin for shift in (32, 0)]
+        return xp.asarray(words, dtype=xp.int32, device=device), origin[1] % BLOCK == 0
+    if origin.shape[-1] == 4:
+        return backend.bitcast(origin, xp.int32), stream.aligned
+    halves = xp.astype(xp.stack([origin >> 32, origin], axis=-1), xp.int32)
+    return xp.asarray(xp.reshape(halves, (*origin.shape[:-1], 4)), device=device), stream.aligned
+
+
+def at_each_index(xp: ModuleType, key: _Wide, index: _Wide, lane: Array) -> Array:
     """R in the block that holds `index`, at the place in it that the low bits of `lane` give."""
 
-    def byte(plane: int) -> Any:
+    def byte(plane: int) -> Array:
         words = _generate(key, index, plane)
         even_word = lane & 4 == 0
         first, second = (xp.where(even_word, *words[i : i + 2]) for i in (0, 2))
@@ -100,7 +94,7 @@ def at_each_index(xp: Any, key: _Wide, index: _Wide, lane: Any) -> Any:
     return (byte(0) << 8) | byte(1)
 
 
-def _of_whole_blocks(xp: Any, key: _Wide, index: _Wide, device: Any) -> Any:
+def _of_whole_blocks(xp: ModuleType, key: _Wide, index: _Wide, device: object) -> Array:
     """R for all the elements of the blocks that hold `index`, joined along the last axis."""
     planes = xp.reshape(xp.arange(2, dtype=xp.int32, device=device), (2, *[1] * index[0].ndim))
     words = xp.stack(_generate(key, index, planes), axis=-1)[..., None]
@@ -109,19 +103,19 @@ def _of_whole_blocks(xp: Any, key: _Wide, index: _Wide, device: Any) -> Any:
     return xp.reshape(bits, (*bits.shape[:-3], bits.shape[-3] * BLOCK))
 
 
-def _generate(key: _Wide, index: _Wide, plane: Any) -> list[Any]:
+def _generate(key: _Wide, index: _Wide, plane: Array | int) -> list[Any]:
     high, low = index
     counter = [_shift_right(low, 4) | (high << 28), _shift_right(high, 4), plane, 0]
     return threefry4x32(counter, [key[1], key[0], 0, 0])
 
 
 def _indices(
-    xp: Any, stream: Stream, sizes: Sequence[int], strides: Sequence[int], device: Any
+    xp: ModuleType, origin: Array, sizes: Sequence[int], strides: Sequence[int], device: object
 ) -> tuple[_Wide, _Wide]:
-    """The key, and offset + start + the sum of position * stride over a grid of `sizes`."""
-    shape = (*stream.words.shape[:-1], *[1] * len(sizes))
-    words = [xp.reshape(stream.words[..., i], shape) for i in range(4)]
-    index = _add((words[2], words[3]), _wide(xp, stream.start))
+    """The key, and the first index + the sum of position * stride over a grid of `sizes`."""
+    shape = (*origin.shape[:-1], *[1] * len(sizes))
+    words = [xp.reshape(origin[..., i], shape) for i in range(4)]
+    index = words[2], words[3]
     for axis, (size, stride) in enumerate(zip(sizes, strides)):
         if isinstance(size, int) and size > 2**32:
             raise ValueError(f"x has an axis of {size} elements, above 2**32: reshape it first")
@@ -134,14 +128,14 @@ def _indices(
     return (words[0], words[1]), index
 
 
-def _wide(xp: Any, number: Any) -> _Wide:
+def _wide(xp: ModuleType, number: int) -> _Wide:
     if isinstance(number, int):
         return signed(number >> 32, 32), signed(number, 32)
     array = xp.asarray(number)  # A symbolic size, in an exported program.
     return xp.astype(array >> 16 >> 16, xp.int32), xp.astype(array, xp.int32)
 
 
-def _multiply(positions: Any, stride: _Wide) -> _Wide:
+def _multiply(positions: Array, stride: _Wide) -> _Wide:
     low, high = positions & 0xFFFF, _shift_right(positions, 16)
     by_low, by_high = stride[1] & 0xFFFF, _shift_right(stride[1], 16)
     product = (positions * stride[0] + high * by_high, low * by_low)
@@ -156,5 +150,5 @@ def _add(a: _Wide, b: _Wide) -> _Wide:
     return a[0] + b[0] + carry, low
 
 
-def _shift_right(word: Any, bits: int) -> Any:
+def _shift_right(word: Array, bits: int) -> Array:
     return (word >> bits) & (2 ** (32 - bits) - 1)

@@ -1,0 +1,178 @@
+"""Turns each `Op` into a JAX primitive, which picks its path when it is lowered.
+
+``lowbit.encode(x, "e4m3", rounding="stochastic", key=key)`` binds ``lowbit_convert`` to `x` and the
+four words of its stream. On one CPU device that lowers to the core's custom call. Off the CPU, in
+an exported program, or where XLA will split `x` among devices, it lowers to the portable path.
+None of that is known sooner, which is why an operator is a primitive and not a plain function.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import math
+from collections.abc import Sequence
+from typing import Any, Callable, Generic, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jax.sharding import NamedSharding, PartitionSpec
+
+from lowbit import _native
+from lowbit._op import Call, Op, Plan
+from lowbit._stream import Stream
+from lowbit._typing import Shape
+from lowbit.backend import Backend
+from lowbit.jax_backend import _keys, _xla
+
+
+class _Settings(NamedTuple):
+    """All of a call but its arrays: the one parameter of a primitive."""
+
+    plan: Any
+    examples: int
+    shape: Shape
+    aligned: bool
+    native: bool  # So that JAX's caches keep the two paths apart.
+
+
+def run(backend: Backend, op: Op[Plan], call: Call[Plan]) -> list[Any]:
+    if op.seen_by != "all" and not all(jax.typeof(x).sharding.mesh.empty for x in call.arrays):
+        return op.portable(backend, call)  # It has no rules for sharding or shard_map of its own.
+    origin, aligned = (
+        (None, True) if call.stream is None else (call.stream.origin, call.stream.aligned)
+    )
+    settings = _Settings(call.plan, call.examples, tuple(call.shape), aligned, _native.enabled)
+    return _OPERATORS[op.name].bind(settings, origin, *call.arrays)
+
+
+class _Operator(Generic[Plan]):
+    """The operands are the call's arrays and then, if the plan reads a stream, its words."""
+
+    def __init__(self, backend: Backend, op: Op[Plan]) -> None:
+        self.backend, self.op = backend, op
+        self.bind = jax.jit(self._bind, static_argnums=0, inline=True)
+        self.primitive = primitive = Primitive(f"lowbit_{op.name}")
+        self._compiled = jax.jit(primitive.bind, static_argnames="settings")
+        primitive.multiple_results = True
+        primitive.def_impl(self._eagerly)
+        primitive.def_abstract_eval(self._types)
+        mlir.register_lowering(primitive, functools.partial(self._lower, cpu=False))
+        mlir.register_lowering(primitive, functools.partial(self._lower, cpu=True), platform="cpu")
+        if op.seen_by == "all":
+            ad.primitive_jvps[primitive] = self._differentiated
+            batching.primitive_batchers[primitive] = self._batched
+
+    def _call(self, settings: _Settings, operands: Sequence[Any], shards: int = 1) -> Call[Plan]:
+        stream = None
+        if self.op.reads_stream(settings.plan):
+            *operands, words = operands
+            stream = Stream(words, (), settings.aligned, shards)
+        return Call(settings.plan, operands, stream, settings.examples, settings.shape)
+
+    def _bind(self, settings: _Settings, origin: Any, *operands: jax.Array) -> list[jax.Array]:
+        if origin is not None:
+            operands += (_keys.stream_words(*origin) if isinstance(origin, tuple) else origin,)
+        bind = functools.partial(self.primitive.bind, settings=settings)
+        sharding = jax.typeof(operands[0]).sharding
+        if self.op.elementwise or not sharding.mesh.explicit_axes:
+            return bind(*operands)
+        spec = sharding.spec[: settings.examples] if self.op.reduces else sharding.spec
+        results = self.op.results(self.backend, self._call(settings, operands))
+        return _partitioned(bind, sharding.mesh, spec, [shape for shape, _ in results])(*operands)
+
+    def _eagerly(self, *operands: jax.Array, settings: _Settings) -> list[jax.Array]:
+        with jax.disable_jit(False):
+            return self._compiled(*operands, settings=settings)
+
+    def _types(self, *operands: Any, settings: _Settings) -> list[jax.core.ShapedArray]:
+        first = operands[0]
+        whole = NamedSharding(first.sharding.mesh, PartitionSpec())
+        sharding = first.sharding if self.op.elementwise else whole
+        return [
+            first.update(
+                shape=shape,
+                dtype=np.dtype(self.backend.dtype(name)),
+                weak_type=False,
+                sharding=sharding,
+            )
+            for shape, name in self.op.results(self.backend, self._call(settings, operands))
+        ]
+
+    def _differentiated(
+        self, primals: Sequence[jax.Array], tangents: Sequence[Any], *, settings: _Settings
+    ) -> tuple[list[jax.Array], list[Any]]:
+        if self.op.gradient_error:
+            raise ValueError(self.op.gradient_error)
+        results = self.primitive.bind(*primals, settings=settings)
+        if self.op.has_gradient(settings.plan) and not isinstance(tangents[0], ad.Zero):
+            return results, [tangents[0].astype(results[0].dtype)]
+        return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+
+    def _batched(
+        self, operands: Sequence[jax.Array], axes: Sequence[int | None], *, settings: _Settings
+    ) -> tuple[list[jax.Array], list[int]]:
+        count = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
+        operands = [
+            jax.lax.broadcast(x, (count,)) if axis is None else jnp.moveaxis(x, axis, 0)
+            for x, axis in zip(operands, axes)
+        ]
+        settings = settings._replace(examples=settings.examples + 1, shape=(count, *settings.shape))
+        results = self.primitive.bind(*operands, settings=settings)
+        return results, [0] * len(results)
+
+    def _lower(self, context: Any, *operands: object, settings: _Settings, cpu: bool) -> Any:
+        shards = _shard_count(context)
+        in_core = (
+            cpu
+            and settings.native
+            and shards == 1
+            and not context.module_context.lowering_parameters.for_export
+            and 0 not in (*context.avals_in[0].shape, *context.avals_out[0].shape)
+            and _xla.handlers_available()
+        )
+
+        def compute(*arrays: jax.Array) -> Sequence[object]:
+            call = self._call(settings, arrays, shards)
+            if not in_core:
+                return self.op.portable(self.backend, call)
+            launch = functools.partial(_xla.launch, self.backend, self.primitive.name)
+            return self.op.custom_call(self.backend, call, launch)
+
+        return mlir.lower_fun(compute, multiple_results=True)(context, *operands)
+
+
+_OPERATORS: dict[str, _Operator[Any]] = {}
+
+
+def register(backend: Backend, op: Op[Plan]) -> None:
+    _OPERATORS[op.name] = _Operator(backend, op)
+
+
+def _shard_count(context: Any) -> int:
+    """Among how many devices XLA may yet split the operands."""
+    axes = context.module_context.axis_context
+    if hasattr(axes, "mesh"):  # Inside shard_map.
+        return math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
+    return getattr(axes, "num_devices", 1)
+
+
+def _partitioned(
+    function: Callable[..., list[jax.Array]], mesh: Any, spec: Sequence[Any], shapes: list[Shape]
+) -> Callable[..., list[jax.Array]]:
+    """For a mesh with explicit axes: leaves it to XLA how to split the work of `function`.
+
+    The results, of these `shapes`, are split by `spec` along each axis that allows.
+    """
+
+    def kept(names: str | tuple[str, ...] | None, size: int) -> object:
+        each = (names,) if isinstance(names, str) else names or ()
+        return None if size % math.prod(mesh.shape[name] for name in each) else names
+
+    results = [NamedSharding(mesh, PartitionSpec(*map(kept, spec, shape))) for shape in shapes]
+    home = "jax.sharding" if hasattr(jax.sharding, "auto_axes") else "jax.experimental.shard"
+    auto_axes = importlib.import_module(home).auto_axes
+    return auto_axes(function, axes=mesh.explicit_axes, out_sharding=results)

@@ -1,0 +1,43 @@
+"""The dtypes that an STensor can have in JAX, and numbers as pytrees."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from lowbit.stable._numbers import Complex, Number, Real
+
+PRECISION = {
+    np.dtype(dtype): np.dtype(part)
+    for dtype, part in [
+        *((real, real) for real in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)),
+        (jnp.complex64, jnp.float32),
+        (jnp.complex128, jnp.float64),
+    ]
+}
+"""The dtypes that an STensor can have, and that of each one's parts."""
+
+
+def is_float(x: Any) -> bool:
+    """Of an array or an abstract one."""
+    dtype = getattr(x, "dtype", None)
+    return isinstance(dtype, np.dtype) and dtype in PRECISION
+
+
+def working(dtype: Any) -> Any:
+    return np.dtype(np.float64 if PRECISION[dtype] == np.float64 else np.float32)
+
+
+def to_plain(x: Number, dtype: Any) -> Any:
+    return x.plain().astype(dtype)
+
+
+jax.tree_util.register_pytree_node(
+    Real, lambda x: ((x.mantissa, x.exponent), x.backend), lambda on, parts: Real(on, *parts)
+)
+jax.tree_util.register_pytree_node(
+    Complex, lambda x: ((x.real, x.imag), None), lambda _, parts: Complex(*parts)
+)

@@ -1,0 +1,48 @@
+"""The warnings of `detect_overflow`, at once or whenever a traced program runs."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lowbit._op import Call, Op, Result
+from lowbit._typing import Array
+from lowbit.backend import Backend
+
+_LOGGER = logging.getLogger("lowbit")
+
+
+def warn(counts: Sequence[int], ctx: str, labels: Sequence[str]) -> bool:
+    """Logs `counts`: of NaNs, of infs, then for each threshold. True if there are NaNs or infs."""
+    nan, inf, *reaching = counts
+    if nan:
+        _LOGGER.warning(f"{ctx} has nans")
+    if inf:
+        _LOGGER.warning(f"{ctx} has inf")
+    for label, count in zip(labels, reaching):
+        if count:
+            _LOGGER.warning(f"{ctx}: n{label}={count}")
+    return bool(nan or inf)
+
+
+class Wording(NamedTuple):
+    ctx: str
+    labels: tuple[str, ...]
+
+
+class _Warn(Op[Wording]):
+    """`warn`, for counts along the last axis. Examples share their warnings."""
+
+    name = "warn"
+
+    def results(self, backend: Backend, call: Call[Wording]) -> list[Result]:
+        return [(call.arrays[0].shape[:-1], "bool")]
+
+    def portable(self, backend: Backend, call: Call[Wording]) -> list[Array]:
+        xp, (counts,) = backend.xp, call.arrays
+        warn(xp.sum(xp.reshape(counts, (-1, counts.shape[-1])), axis=0).tolist(), *call.plan)
+        return [xp.any(counts[..., :2] > 0, axis=-1)]
+
+
+WARN = _Warn()

@@ -1,0 +1,165 @@
+"""The operators behind scaled quantization."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from lowbit import _native as _core
+from lowbit._native import Host
+from lowbit._op import Call, Launch, Op, Result
+from lowbit._typing import Array
+from lowbit.backend import Backend
+from lowbit.quantization import _native, _plan, _portable
+from lowbit.quantization._plan import Quantization
+from lowbit.quantization._scheme import Scheme
+from lowbit.rounding import _fields
+
+_Call = Call[Quantization]
+
+
+class _FromFloats(Op[Quantization]):
+    """Its array is the floats. A shard has one more: the `peak` of the whole."""
+
+    parse = staticmethod(Quantization.from_text)
+
+    def reads_stream(self, plan: Quantization) -> bool:
+        return plan.reads_stream()
+
+    def check(self, backend: Backend, call: _Call) -> None:
+        plan, (x, *peak) = call.plan, call.arrays
+        if backend.dtype_name(x) != plan.dtype:
+            raise TypeError(
+                f"x must be {plan.dtype} for the plan {plan.to_text()!r}, got {x.dtype}"
+            )
+        _plan.check_rank(plan.scheme, "x", x.ndim - call.examples)
+        given = [(each.shape, backend.dtype_name(each)) for each in peak]
+        if given not in ([], [(x.shape[: call.examples], "int32")]):
+            raise ValueError(f"a shard's peak must be one int32 for each example, got {given}")
+
+    def peak(self, backend: Backend, call: _Call) -> Array | None:
+        if call.plan.scheme.block is not None and not call.plan.scheme.global_scale:
+            return None
+        return _portable.peak(backend, call.plan, call.arrays[0], call.examples)
+
+
+class _Quantize(_FromFloats):
+    """Gives the codes, the stored scales and, if the scheme has one, the global scale."""
+
+    name = "quantize"
+
+    def results(self, backend: Backend, call: _Call) -> list[Result]:
+        return _plan.part_types(call.plan.scheme, call.arrays[0].shape, call.examples)
+
+    def portable(self, backend: Backend, call: _Call) -> list[Array]:
+        return _portable.quantize(backend, call.plan, call.stream, call.examples, *call.arrays)
+
+    def fits_core(self, call: _Call) -> bool:
+        return 0 not in call.arrays[0].shape and _runs(call) is not None
+
+    def core(self, host: Host, call: _Call, out: Sequence[Array], is_new: bool) -> None:
+        x, *peak = map(host.contiguous, call.arrays)
+        pairs = None if call.stream is None else call.stream.pairs()
+        run, distance = _runs(call) or (0, 0)
+        _native.compiled(call.plan).quantize(
+            _native.grid(call.plan.scheme, x.shape, call.examples), host.address(x),
+            _core.address_of(pairs), run, distance, host.address(peak[0]) if peak else 0,
+            list(map(host.address, out)), host.threads(),
+        )  # fmt: skip
+
+    def custom_call(self, backend: Backend, call: _Call, launch: Launch) -> list[Array]:
+        (x,), results = call.arrays, self.results(backend, call)
+        if call.stream is None:
+            keys = backend.xp.zeros((*x.shape[: call.examples], 2), np.uint32)
+        else:
+            keys = call.stream.origin[..., :2]
+        always_three = [*results, ((), "float32")][:3]
+        attributes = _native.attributes(call.plan, x.shape, call.examples)
+        return launch(always_three, x, keys, **attributes)[: len(results)]
+
+    def grains(self, call: _Call, axis: int) -> Sequence[int] | None:
+        grain = _grain(call.plan.scheme, axis)
+        return grain and (grain[0], *grain[1:], 1)
+
+
+class _Dequantize(Op[Quantization]):
+    """From the arrays that quantizing gives, to floats of the call's shape."""
+
+    name = "dequantize"
+    parse = staticmethod(Quantization.from_text)
+    gradient_error = (
+        "dequantize has no gradient, but one is wanted for the scales: detach them, or train "
+        "through fake_quantize"
+    )
+
+    def check(self, backend: Backend, call: _Call) -> None:
+        _plan.check_parts(backend, call.plan.scheme, call.arrays, call.shape)
+
+    def results(self, backend: Backend, call: _Call) -> list[Result]:
+        return [(call.shape, call.plan.dtype)]
+
+    def portable(self, backend: Backend, call: _Call) -> list[Array]:
+        return [_portable.dequantize(backend, call.plan, call.arrays, call.shape)]
+
+    def fits_core(self, call: _Call) -> bool:
+        return 0 not in call.shape
+
+    def core(self, host: Host, call: _Call, out: Sequence[Array], is_new: bool) -> None:
+        scheme, parts = call.plan.scheme, list(map(host.contiguous, call.arrays))
+        grid = _native.grid(scheme, call.shape, _plan.examples_in(scheme, parts))
+        addresses = list(map(host.address, parts))
+        _native.compiled(call.plan).dequantize(
+            grid, addresses, host.address(out[0]), host.threads()
+        )
+
+    def custom_call(self, backend: Backend, call: _Call, launch: Launch) -> list[Array]:
+        examples = _plan.examples_in(call.plan.scheme, call.arrays)
+        always_three = [*call.arrays, call.arrays[1]][:3]
+        attributes = _native.attributes(call.plan, call.shape, examples)
+        return launch(self.results(backend, call), *always_three, **attributes)
+
+    def grains(self, call: _Call, axis: int) -> Sequence[int] | None:
+        grain = _grain(call.plan.scheme, axis)
+        return grain and (*(*grain[1:], 1)[: len(call.arrays)], grain[0])
+
+
+class _FakeQuantize(_FromFloats):
+    name = "fake_quantize"
+    differentiable = True
+
+    def results(self, backend: Backend, call: _Call) -> list[Result]:
+        return [(call.arrays[0].shape, call.plan.dtype)]
+
+    def portable(self, backend: Backend, call: _Call) -> list[Array]:
+        parts = backend._run(QUANTIZE, call)
+        back = Call(call.plan._replace(rounding="nearest"), parts, shape=call.arrays[0].shape)
+        return list(backend._run(DEQUANTIZE, back))
+
+    def grains(self, call: _Call, axis: int) -> Sequence[int] | None:
+        grain = _grain(call.plan.scheme, axis)
+        return grain and (grain[0], grain[0])
+
+
+def _runs(call: _Call) -> tuple[int, int] | None:
+    """How the rows lie in the random stream, if the core can follow that."""
+    shape = call.arrays[0].shape[call.examples :]
+    if call.stream is None or not call.stream.strides:
+        return 0, 0
+    runs = call.stream.runs(shape)
+    return runs if runs is not None and runs[0] % shape[-1] == 0 else None
+
+
+def _grain(scheme: Scheme, axis: int) -> tuple[int, int, int] | None:
+    """The fewest values along `axis` that make whole blocks and bytes, their codes and scales."""
+    side = 1 if scheme.block is None or axis < -2 else scheme.block[axis]
+    if side is None:
+        return None
+    bits = scheme.element.bits
+    codes, size = _fields.grain(bits) if axis == -1 and bits < 8 else (1, 1)
+    values = math.lcm(side, codes)
+    return values, values // codes * size, values // side
+
+
+QUANTIZE, DEQUANTIZE, FAKE_QUANTIZE = _Quantize(), _Dequantize(), _FakeQuantize()

@@ -1,0 +1,245 @@
+"""Turns each `Op` into operators under `torch.ops.lowbit`, and finds the way for each call.
+
+``lowbit.round_to(x, "e4m3")`` reaches `run`. If `x` is a plain CPU tensor and nothing is looking,
+it goes straight to `_kernels.execute`, since the dispatcher costs more than a small array does. If
+`x` needs a gradient, or is being compiled, the call is spelled as ``torch.ops.lowbit._convert(x,
+"round_to e4m3...", None, [])``. torch takes that through the `_Operator` methods that apply
+(`batched`, `differentiated`, `fake`), and at last to `compute`, which ends in the same `execute`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, Generic
+
+import torch
+from torch import Tensor
+
+from lowbit import _chunks, _native
+from lowbit._op import Call, Op, Plan
+from lowbit._stream import Stream
+from lowbit.backend import Backend
+from lowbit.rounding import _checks
+from lowbit.torch_backend import _distributed, _gradients, _internals, _kernels, _keys, _state
+from lowbit.torch_backend._signatures import LIBRARY, TAGS, Signature, signatures
+
+_OPERATORS: dict[str, list[_Operator[Any]]] = {}
+
+
+def register(backend: Backend, op: Op[Plan]) -> None:
+    _OPERATORS[op.name] = [_Operator(backend, op, signature) for signature in signatures(op)]
+
+
+def run(
+    backend: Backend, op: Op[Plan], call: Call[Plan], out: Sequence[Tensor] | None
+) -> Sequence[Any]:
+    arrays: Sequence[Tensor] = call.arrays  # type: ignore[assignment]
+    if op.seen_by == "none":
+        path = _kernels.execute if all(map(_state.is_plain, arrays)) else _chunks.run
+        return path(backend, op, call, out)
+    if _needs_no_operator(op, call, arrays) and (out is None or _is_ordinary(out[0])):
+        for x in arrays:
+            _kernels.check_storage("the input", x)
+        call.eager = True
+        if out is None:
+            return _kernels.execute(backend, op, call)
+        _kernels.check_writable(out[0])
+        torch.autograd.graph.increment_version(out)
+        return _kernels.execute(backend, op, call, out)
+
+    _check_use(op, call, arrays, out)
+    if any([_state.is_dtensor(x) for x in (*arrays, *(out or ()))]):  # noqa: C419
+        return _distributed.run(backend, op, call, out)
+    has_core = _native.enabled and all([x.is_cpu for x in arrays])  # noqa: C419
+    if op.fuses and op.can_trace(call.plan) and not has_core:
+        return op.portable(backend, call)
+    if op.seen_by == "all" and not op.differentiable:
+        arrays = [x.detach() for x in arrays]
+    stream = call.stream and Stream(_keys.as_tensor(call.stream.origin), call.stream.strides)
+    call = Call(call.plan, arrays, stream, call.examples, call.shape)
+    if out is None:
+        return _operator_for(op, call).call(call)
+    if _state.is_transformed():  # Every transform has a rule for this write.
+        return [out[0].copy_(_operator_for(op, call).call(call)[0])]
+    _operator_for(op, call).call_into(call, out[0])
+    return out
+
+
+def _needs_no_operator(op: Op[Plan], call: Call[Plan], arrays: Sequence[Tensor]) -> bool:
+    if _state.is_observed() if op.seen_by == "all" else _internals.dispatch_mode_count():
+        return False
+    for x in arrays:
+        if not (_state.is_plain(x) and x.is_cpu):
+            return False
+        if x.requires_grad and torch.is_grad_enabled() and _minds_gradients(op, call):
+            return False
+    return call.stream is None or type(call.stream.origin) is tuple
+
+
+def _minds_gradients(op: Op[Plan], call: Call[Plan]) -> bool:
+    return op.has_gradient(call.plan) or bool(op.gradient_error)
+
+
+def _is_ordinary(out: Tensor) -> bool:
+    return _state.is_plain(out) and not (out.requires_grad or out.is_inference())
+
+
+def _check_use(
+    op: Op[Plan], call: Call[Plan], arrays: Sequence[Tensor], out: Sequence[Tensor] | None
+) -> None:
+    for name, tensors in (("the input", arrays), ("out", out or ())):
+        for x in tensors:
+            # torch.compile takes no sparse tensor, and can't read a layout in a backward function.
+            if x.is_nested or not (torch.compiler.is_compiling() or x.layout == torch.strided):
+                kind = "nested" if x.is_nested else x.layout
+                raise TypeError(
+                    f"{name} must be a dense tensor, got a {kind} one: convert it first"
+                )
+    if not torch.is_grad_enabled():
+        return
+    wanted = _minds_gradients(op, call) and any([x.requires_grad for x in arrays])  # noqa: C419
+    if wanted and op.gradient_error:
+        raise ValueError(op.gradient_error)
+    if out is not None and (wanted or out[0].requires_grad):
+        raise ValueError(
+            "out does not support gradients, but it or the input requires them: leave out= away, "
+            "or call under torch.no_grad()"
+        )
+
+
+def _operator_for(op: Op[Plan], call: Call[Plan]) -> _Operator[Plan]:
+    operators = _OPERATORS[op.name]
+    holds = operators[0].signature.holds
+    return operators[0 if holds is None or holds(call) else 1]
+
+
+class _Operator(Generic[Plan]):
+    """An `Op` under one signature: a pure operator and, if it is elementwise, one that writes."""
+
+    def __init__(self, backend: Backend, op: Op[Plan], signature: Signature) -> None:
+        self.backend, self.op, self.signature = backend, op, signature
+        name, arguments, returns = signature[:3]
+        self.pure = _define(name, f"({arguments}) -> {returns}", self.compute, self.fake)
+        if op.seen_by == "all":
+            torch.library.register_vmap(self.pure, self.batched, lib=LIBRARY)
+        if op.differentiable:
+            LIBRARY.impl(name, self.differentiated, "Autograd", with_keyset=True)
+        if op.elementwise:
+            schema = f"({arguments}, Tensor(a!) out) -> ()"
+            self.writing = _define(f"{name}_out", schema, self.compute_into, self.fake_into)
+            LIBRARY.impl(f"{name}_out", self.count_write, "ADInplaceOrView", with_keyset=True)
+
+    def call(self, call: Call[Plan]) -> list[Tensor]:
+        return self._as_list(self.pure(*self.signature.write(call)))
+
+    def call_into(self, call: Call[Plan], out: Tensor) -> None:
+        self.writing(*self.signature.write(call), out)
+
+    def compute(self, *arguments: object) -> Any:
+        return self._returned(_kernels.execute(self.backend, self.op, self._real(arguments)))
+
+    def fake(self, *arguments: object) -> Any:
+        call = self._checked(arguments)
+        return self._returned(_kernels.empty_results(self.backend, self.op, call))
+
+    def compute_into(self, *arguments: Any) -> None:
+        self.fake_into(*arguments)
+        _kernels.check_writable(arguments[-1])
+        _kernels.execute(self.backend, self.op, self._real(arguments[:-1]), arguments[-1:])
+
+    def fake_into(self, *arguments: Any) -> None:
+        call = self._checked(arguments[:-1])
+        ((_, dtype),) = self.op.results(self.backend, call)
+        _checks.out(self.backend, arguments[-1], call.arrays[0], dtype)
+
+    def count_write(self, keys: torch.DispatchKeySet, *arguments: Any) -> None:
+        """Lets autograd notice that a tensor which it had saved is overwritten."""
+        out = arguments[-1]
+        if out.is_inference() and not torch.is_inference_mode_enabled():
+            raise ValueError(
+                "out was made in inference mode, and can be written only there: clone it"
+            )
+        with _internals.below_write_count():
+            self.writing.redispatch(keys & _internals.after_write_count_keys, *arguments)
+        torch.autograd.graph.increment_version(out)
+
+    def differentiated(self, keys: torch.DispatchKeySet, *arguments: object) -> Any:
+        def below() -> Any:
+            with _internals.below_autograd():
+                return self.pure.redispatch(keys & _internals.after_autograd_keys, *arguments)
+
+        call = self.signature.read(*arguments)
+        x: Tensor = call.arrays[0]  # type: ignore[assignment]
+        if not self.op.has_gradient(call.plan) or not (
+            (x.requires_grad and torch.is_grad_enabled()) or _state.is_transformed()
+        ):
+            return below()
+        return self._returned([_gradients.in_operator(lambda: self._as_list(below())[0], x)])
+
+    def batched(self, info: Any, dims: Sequence[Any], *arguments: object) -> tuple[Any, Any]:
+        def examples_first(x: object, dim: Any) -> object:
+            if isinstance(x, list):
+                return list(map(examples_first, x, dim))
+            if not isinstance(x, Tensor):
+                return x
+            return x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
+
+        call = self.signature.read(*map(examples_first, arguments, dims))
+        call.examples += 1
+        call.shape = (info.batch_size, *call.shape)
+        results = _operator_for(self.op, call).call(call)
+        return self._returned(results), self._returned([0] * len(results))
+
+    def _checked(self, arguments: Sequence[object]) -> Call[Plan]:
+        """Checks all that the kernels trust, as anyone can call an operator."""
+        call = self.signature.read(*arguments)
+        arrays: Sequence[Tensor] = call.arrays  # type: ignore[assignment]
+        devices = {x.device for x in arrays}
+        if len(devices) != 1:
+            raise ValueError(f"the tensors must be on one device, got {devices}: move them")
+        if not 0 <= call.examples <= arrays[0].ndim:
+            raise ValueError(f"examples must count axes of {arrays[0].shape}, got {call.examples}")
+        self.op.check(self.backend, call)
+        if (call.stream is not None) != self.op.reads_stream(call.plan):
+            raise ValueError(f"stream must be given exactly when {call.plan} is stochastic")
+        if call.stream is not None:
+            _check_stream(call.stream, arrays[0], call.examples)
+        return call
+
+    def _real(self, arguments: Sequence[object]) -> Call[Plan]:
+        call = self._checked(arguments)
+        for x in call.arrays:
+            _kernels.check_storage("the input", x)  # type: ignore[arg-type]
+        if call.stream is not None:
+            call.stream = _keys.for_kernels(call.stream, call.arrays[0].shape[: call.examples])
+        return call
+
+    def _as_list(self, returned: Any) -> list[Tensor]:
+        return [returned] if self.signature.returns == "Tensor" else list(returned)
+
+    def _returned(self, results: Sequence[object]) -> Any:
+        if self.signature.returns == "Tensor":
+            return results[0]
+        return list(results) if self.signature.returns == "Tensor[]" else tuple(results)
+
+
+def _define(name: str, schema: str, compute: Any, fake: Any) -> Any:
+    LIBRARY.define(name + schema, tags=TAGS)
+    LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"lowbit::{name}", fake, lib=LIBRARY)
+    return getattr(torch.ops.lowbit, name).default
+
+
+def _check_stream(stream: Stream, x: Tensor, examples: int) -> None:
+    origin, counts = stream.origin, stream.origin.shape[:-1]
+    if origin.dtype != torch.int64 or origin.shape[-1:] != (2,):
+        raise ValueError(f"stream must hold int64 pairs, got {origin.dtype} {tuple(origin.shape)}")
+    if len(counts) != examples or any(n != 1 and n != size for n, size in zip(counts, x.shape)):
+        raise ValueError(
+            f"stream must be a (key, offset) for each of {tuple(x.shape[:examples])} examples, got "
+            f"shape {tuple(origin.shape)}"
+        )
+    if len(stream.strides) not in (0, x.ndim - examples):
+        raise ValueError(f"index_strides must fit {tuple(x.shape)}, got {stream.strides}")
+    if not origin.is_cpu and origin.device != x.device:
+        raise ValueError(f"key and offset must be on the CPU or {x.device}, got {origin.device}")
