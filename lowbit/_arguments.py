@@ -30,7 +30,7 @@ def as_int(name: str, value: Any, alternatives: str = "") -> int:
 
 
 def as_uint64(name: str, value: Any, alternatives: str = "") -> int:
-    number = as_int(name, value, alternatives)
+    number = value if type(value) is int else as_int(name, value, alternatives)
     if not 0 <= number < 2**64:
         raise ValueError(f"{name} must be from 0 to 2**64 - 1, got {number}")
     return number

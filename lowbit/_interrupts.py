@@ -14,15 +14,17 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR1)
 @contextlib.contextmanager
 def held() -> Iterator[None]:
     """Runs the program's handlers for the signals that come during the block only after it."""
-    if threading.current_thread() is not threading.main_thread():  # Handlers run only there.
-        yield
-        return
     came: list[int] = []
-    with contextlib.ExitStack() as stack:
-        stack.callback(lambda: [signal.raise_signal(number) for number in came])
-        for number in _SIGNALS:
-            handler = signal.getsignal(number)
-            if callable(handler):
-                stack.callback(signal.signal, number, handler)
-                signal.signal(number, lambda number, _: came.append(number))
+    handlers = {}
+    try:
+        if threading.current_thread() is threading.main_thread():  # Handlers run only there.
+            for number in _SIGNALS:
+                if callable(handler := signal.getsignal(number)):
+                    handlers[number] = handler
+                    signal.signal(number, lambda number, _: came.append(number))
         yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        for each in came:
+            signal.raise_signal(each)

@@ -15,6 +15,7 @@ from lowbit.optimizers import _rounding
 from lowbit.optimizers._rules import Adam, Rule
 from lowbit.rounding._ops import CONVERT
 
+_FLOAT32 = FLOAT_DTYPES.index("float32")
 _TO_FLOAT16 = _native.compiled(Conversion("encode", FP16, "float32", "uint16", "stochastic"))
 _RANDOM_BITS = Conversion("random_bits", FP16, "any", "int32", "stochastic")
 
@@ -51,25 +52,26 @@ class _Step(Op[Rule]):
 
     def fits_core(self, call: Call[Rule]) -> bool:
         weights, stream = call.arrays[0], call.stream
-        is_regular = stream is not None and (not stream.strides or stream.runs(weights.shape))
-        return bool(is_regular) and weights.dtype.itemsize <= 4
+        if stream is None or weights.dtype.itemsize > 4:
+            return False
+        return not stream.strides or stream.runs(weights.shape) is not None
 
     def core(self, host: Host, call: Call[Rule], out: Sequence[Array], is_new: bool) -> None:
-        arrays, stream = list(map(host.contiguous, call.arrays)), call.stream
+        stream, weights, gradients = call.stream, call.arrays[0], call.arrays[1]
         assert stream is not None
-        count = host.size(arrays[0])
-        runs = stream.runs(arrays[0].shape) if stream.strides else None
-        step = _native.core.adam_step if isinstance(call.plan, Adam) else _native.core.sgd_step
+        arrays, count = call.arrays, host.size(weights)
+        if not all(map(host.is_contiguous, arrays)):
+            arrays = list(map(host.contiguous, arrays))
+        dtype = FLOAT_DTYPES.index(host.dtype_name(weights))
+        runs = stream.runs(weights.shape) if stream.strides else (count, 0)
+        step = _native.core.adam_step if type(call.plan) is Adam else _native.core.sgd_step
         step(
-            call.plan, FLOAT_DTYPES.index(host.dtype_name(arrays[0])),
-            FLOAT_DTYPES.index(host.dtype_name(arrays[1])), _TO_FLOAT16,
-            list(map(host.address, arrays)), count, (*stream.origin, *(runs or (count, 0))),
-            host.threads(),
+            call.plan, dtype, dtype if gradients.dtype == weights.dtype else _FLOAT32, _TO_FLOAT16,
+            list(map(host.address, arrays)), count, stream.origin + runs, host.threads(),
         )  # fmt: skip
-        del arrays[1]
-        for target, written in zip(out, arrays):
-            if written is not target:
-                target[...] = written  # type: ignore[index]
+        if arrays is not call.arrays:
+            for target, written in zip(out, [arrays[0], *arrays[2:]]):
+                target[...] = written
 
 
 STEP = _Step()

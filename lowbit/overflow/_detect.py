@@ -16,7 +16,7 @@ from lowbit._dispatch import find_backend
 from lowbit._typing import Array
 from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE
-from lowbit.overflow import _nests, _ops, _survey
+from lowbit.overflow import _limits, _nests, _ops, _survey
 from lowbit.overflow._survey import EDGES, NAN, NEGATIVE_INF, POSITIVE_INF
 from lowbit.overflow._warnings import warn
 
@@ -116,7 +116,7 @@ def _has_no_numbers(x: Array, dtype: str) -> bool:
 
 def _edges(dtype: str, limits: list[float]) -> tuple[tuple[int, ...], list[int]]:
     """Those to ask a survey for, and which place in its answer belongs to each limit."""
-    wanted = [_survey.edge(_BY_DTYPE[dtype], limit) for limit in limits]
+    wanted = [_limits.edge(_BY_DTYPE[dtype], limit) for limit in limits]
     edges = sorted(wanted)
     return tuple(edges), [EDGES + edges.index(edge) for edge in wanted]
 

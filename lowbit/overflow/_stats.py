@@ -97,7 +97,7 @@ def tensor_stats(x: Array, fmt: FormatLike | None = None) -> TensorStats:
 def _edges(dtype: str, target: Format | None) -> tuple[tuple[int, ...], list[int]]:
     """The edges to ask for, and where the answer has those of the bins and then of `target`."""
     source, exponents = _BY_DTYPE[dtype], _EXPONENTS[_wide(dtype)]
-    wanted = [_survey.edge(source, math.ldexp(1, exponent)) for exponent in exponents]
+    wanted = [_limits.power_edge(source, exponent) for exponent in exponents]
     wanted.append(source._max_code + 1)
     if target is not None:
         limits = (_limits.nonzero_edge, _limits.normal_edge, _limits.overflow_edge)

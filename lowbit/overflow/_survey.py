@@ -30,14 +30,6 @@ def magnitude_mask(fmt: Format) -> int:
     return (1 << (fmt.bits - fmt._sign_bits)) - 1
 
 
-def edge(fmt: Format, magnitude: float, inclusive: bool = True) -> int:
-    """The first code that reaches `magnitude`, or exceeds it. That of overflow if none does."""
-    if magnitude < fmt._value(0):
-        return 0
-    code = fmt._code_at_most(magnitude)
-    return code if inclusive and fmt._value(code) == magnitude else code + 1
-
-
 def codes_of(backend: Backend, x: Array) -> Array:
     """The bits of each element as an integer, which is signed only from 16 bits."""
     return backend.bitcast(x, backend.dtype(integer_like(backend.dtype_name(x))))

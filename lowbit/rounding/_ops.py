@@ -58,12 +58,12 @@ class _Convert(Op[Conversion]):
         return True
 
     def core(self, host: Host, call: Call[Conversion], out: Sequence[Array], is_new: bool) -> None:
-        (x,), (result,), stream = call.arrays, out, call.stream
+        x, result, stream = call.arrays[0], out[0], call.stream
         kernel, source, target = _native.compiled(call.plan), host.address(x), host.address(result)
-        origin = (0, 0) if stream is None else stream.origin
-        is_one_run = stream is None or (type(origin) is tuple and not stream.strides)
+        is_one_run = stream is None or (type(stream.origin) is tuple and not stream.strides)
         if is_one_run and host.is_contiguous(x) and (is_new or host.is_contiguous(result)):
-            kernel.run_contiguous(host.size(x), source, target, is_new, *origin, host.threads())
+            key, index = (0, 0) if stream is None else stream.origin
+            kernel.run_contiguous(host.size(x), source, target, is_new, key, index, host.threads())
             return
         pairs = None if stream is None else stream.pairs()
         kernel.run(

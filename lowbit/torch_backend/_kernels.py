@@ -76,14 +76,9 @@ def _portably(
 
 
 def empty_results(backend: Backend, op: Op[Plan], call: Call[Plan]) -> list[Tensor]:
-    x: Tensor = call.arrays[0]  # type: ignore[assignment]
     results = []
-    for shape, name in op.results(backend, call):
-        if op.elementwise:  # It takes half the time.
-            empty = torch.empty_like(x, dtype=_DTYPES[name], memory_format=torch.contiguous_format)
-        else:
-            empty = x.new_empty(shape, dtype=_DTYPES[name])
-        results.append(empty)
+    for shape, name in op.results(backend, call):  # `size=` by name takes half the time.
+        results.append(call.arrays[0].new_empty(size=shape, dtype=_DTYPES[name]))
     return results
 
 

@@ -31,7 +31,7 @@ def register(backend: Backend, op: Op[Plan]) -> None:
 
 
 def run(
-    backend: Backend, op: Op[Plan], call: Call[Plan], out: Sequence[Tensor] | None
+    backend: Backend, op: Op[Plan], call: Call[Plan], out: Sequence[Any] | None = None
 ) -> Sequence[Any]:
     arrays: Sequence[Tensor] = call.arrays  # type: ignore[assignment]
     if op.seen_by == "none":

@@ -29,6 +29,22 @@ def is_transformed() -> bool:
         return True
 
 
+def is_observed() -> bool:
+    """Whether anything traces, transforms or records the operators that are called now."""
+    try:
+        return bool(
+            torch.compiler.is_compiling()
+            or _internals.dispatch_mode_count()
+            or _internals.functorch_is_on()
+            or _internals.jit_is_tracing()
+            or _internals.function_mode_is_on()
+            or _internals.forward_mode_is_on()
+            or _internals.profiler_is_on()
+        )
+    except MissingInternal:
+        return True
+
+
 def is_traced() -> bool:
     """Whether a tensor may now be only a stand-in for its values."""
     try:
@@ -37,19 +53,6 @@ def is_traced() -> bool:
             or _internals.dispatch_mode_count()
             or _internals.functorch_is_on()
             or _internals.jit_is_tracing()
-        )
-    except MissingInternal:
-        return True
-
-
-def is_observed() -> bool:
-    """Whether anything traces, transforms or records the operators that are called now."""
-    try:
-        return (
-            is_traced()
-            or _internals.function_mode_is_on()
-            or _internals.forward_mode_is_on()
-            or _internals.profiler_is_on()
         )
     except MissingInternal:
         return True

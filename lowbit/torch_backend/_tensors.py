@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, Callable, TypeVar
+from typing import Callable, TypeVar
 
 import array_api_compat.torch as xp
 import torch
 from torch import Tensor
 
 from lowbit import _native
-from lowbit._op import Call, Op, Plan
+from lowbit._op import Call
 from lowbit._operators import OPERATORS
 from lowbit._stream import Stream
 from lowbit._typing import Key, Offset
@@ -34,6 +33,10 @@ class Tensors(Backend):
     name = "torch"
     xp = xp
     _special = torch.special
+    _run = _register.run
+
+    def _stream(self, key: Key, offset: Offset, x: Tensor) -> Stream:
+        return (_distributed if _state.is_dtensor(x) else _keys).stream(key, offset, x)
 
     def owns(self, x: object) -> bool:
         return isinstance(x, Tensor)
@@ -55,16 +58,6 @@ class Tensors(Backend):
 
     def straight_through(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
         return _gradients.StraightThrough.apply(x, function)
-
-    def _run(
-        self, op: Op[Plan], call: Call[Plan], out: Sequence[Any] | None = None
-    ) -> Sequence[Any]:
-        return _register.run(self, op, call, out)
-
-    def _stream(self, key: Key, offset: Offset, x: Tensor) -> Stream:
-        if _state.is_dtensor(x):
-            return _distributed.stream(key, offset, x)
-        return _keys.stream(key, offset, x)
 
     def _host(self, x: Tensor) -> _native.Host | None:
         if _state.is_traced() or not (_native.enabled and _state.is_plain(x) and x.is_cpu):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable
 
 import numpy as np
 import torch
@@ -17,20 +17,14 @@ from lowbit.torch_backend import _internals
 from lowbit.torch_backend.optim import _update
 
 _STEP = torch.float64  # torch's optimizers can load it, and unlike float32 it counts past 2**24.
+_State = dict[str, Any]
 
 
 @dataclass
 class _Uncast:
     """A parameter's saved state, hidden from torch, which would cast it to the weights' dtype."""
 
-    state: dict[str, Any]
-
-
-class _Update(NamedTuple):
-    run: Callable[[], None]
-    parameter: torch.Tensor
-    state: dict[str, Any]
-    is_new: bool  # Whether the optimizer has yet to keep that state.
+    state: _State
 
 
 class StochasticOptimizer(torch.optim.Optimizer):
@@ -38,10 +32,10 @@ class StochasticOptimizer(torch.optim.Optimizer):
     # A GradScaler then sets `grad_scale` and `found_inf`, and doesn't refuse float16 gradients.
     _step_supports_amp_scaling = True
 
-    def _moment_names(self, group: dict[str, Any]) -> tuple[str, ...]:
+    def _moment_names(self, group: _State) -> tuple[str, ...]:
         raise NotImplementedError
 
-    def _rule(self, group: dict[str, Any], factor: float, step: int, new: bool) -> Rule:
+    def _rule(self, group: _State, factor: float, step: int, new: bool) -> Rule:
         """`factor` multiplies the gradients. `new` tells that the moments are yet to be made."""
         raise NotImplementedError
 
@@ -50,7 +44,7 @@ class StochasticOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             group["seed"] = as_uint64("seed", group.get("seed", seed))
 
-    def state_dict(self) -> dict[str, Any]:
+    def state_dict(self) -> _State:
         """torch's, with NumPy's numbers as Python's: `torch.load` refuses those."""
         saved = super().state_dict()
         for group in saved["param_groups"]:
@@ -70,46 +64,49 @@ class StochasticOptimizer(torch.optim.Optimizer):
         if getattr(self, "found_inf", False):
             return loss
         with _interrupts.held(), torch.no_grad():
-            updates, counters = self._checked_updates(), []
+            updates, parameters, counters = self._checked_updates(), [], []
             try:
-                for update in updates:
-                    update.run()
-                    counters.append(update.state["step"])
-                    if update.is_new:
-                        self.state[update.parameter].update(update.state)
+                for update, parameter, state, is_new in updates:
+                    update()
+                    parameters.append(parameter)
+                    counters.append(state["step"])
+                    if is_new:
+                        self.state[parameter].update(state)
             finally:  # If one fails, as for want of memory, those before it are counted.
-                torch.autograd.graph.increment_version([each.parameter for each in updates])
                 if counters:
+                    torch.autograd.graph.increment_version(parameters)
                     _internals.add_to_each(counters, _step_tensor(1), alpha=1)
         return loss
 
-    def _checked_updates(self) -> list[_Update]:
+    def _checked_updates(self) -> list[tuple[Callable[[], object], torch.Tensor, _State, bool]]:
+        """Each with its parameter, its state, and whether that is yet to be kept."""
         loss_scale = getattr(self, "grad_scale", None)
         unscale = 1.0 if loss_scale is None else 1 / float(loss_scale)
         updates, number = [], -1
-        new_states: dict[torch.Tensor, dict[str, Any]] = {}
+        new_states: dict[int, _State] = {}
         for group in self.param_groups:
             seed, names = as_uint64("seed", group["seed"]), self._moment_names(group)
             factor = -unscale if group["maximize"] else unscale
-            rules: dict[tuple[int, bool], Rule] = {}
+            rules: dict[tuple[float, bool], tuple[Rule, int]] = {}
             for parameter in group["params"]:
                 number += 1
                 gradient = parameter.grad
                 if gradient is None:
                     continue
-                state = new_states.get(parameter) or self.state.get(parameter, {})
+                state = new_states.get(id(parameter)) or self.state.get(parameter, {})
                 added = _missing_state(parameter, state, names)
                 if added:
-                    state = new_states[parameter] = {**state, **added}
-                step, new = int(state["step"].item()) + 1, bool(names) and names[0] in added
-                if (step, new) not in rules:
-                    rules[step, new] = self._rule(group, factor, step, new)
-                tensors = [parameter, gradient, *[state[name] for name in names]]
-                run = _update.prepare(rules[step, new], tensors, _step_key(seed, step), number)
-                updates.append(_Update(run, parameter, state, bool(added)))
+                    state = new_states[id(parameter)] = {**state, **added}
+                kind = state["step"].item(), bool(added and names) and names[0] in added
+                if kind not in rules:
+                    step = int(kind[0]) + 1
+                    rules[kind] = self._rule(group, factor, step, kind[1]), _step_key(seed, step)
+                tensors = [parameter, gradient, *map(state.__getitem__, names)]
+                update = _update.prepare(*rules[kind], tensors, number)
+                updates.append((update, parameter, state, bool(added)))
         return updates
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+    def load_state_dict(self, state_dict: _State) -> None:
         """Loads a copy of this optimizer's state, or of that of its counterpart in torch."""
         last_hook = self.register_load_state_dict_pre_hook(lambda _, saved: self._protected(saved))
         try:
@@ -117,7 +114,7 @@ class StochasticOptimizer(torch.optim.Optimizer):
         finally:
             last_hook.remove()
 
-    def _protected(self, state_dict: dict[str, Any]) -> dict[str, Any]:
+    def _protected(self, state_dict: _State) -> _State:
         groups, states = [*state_dict["param_groups"]], {**state_dict["state"]}
         for index, (saved, group) in enumerate(zip(groups, self.param_groups)):
             groups[index] = {"seed": group["seed"], **saved}
@@ -126,7 +123,7 @@ class StochasticOptimizer(torch.optim.Optimizer):
                     states[name] = _Uncast(self._copied(states[name], parameter))
         return {**state_dict, "param_groups": groups, "state": states}
 
-    def _copied(self, saved: dict[str, Any], parameter: torch.Tensor) -> dict[str, Any]:
+    def _copied(self, saved: _State, parameter: torch.Tensor) -> _State:
         state = {**saved, "step": _step_tensor(float(saved.get("step", 0)))}
         dtype, layout = _update.moment_dtype(parameter), torch.contiguous_format
         for name in self._MOMENTS:
@@ -135,7 +132,7 @@ class StochasticOptimizer(torch.optim.Optimizer):
                 state[name] = moment.to(parameter.device, dtype, copy=True, memory_format=layout)
         return state
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
+    def __setstate__(self, state: _State) -> None:
         states = state["state"]
         states.update({key: v.state for key, v in states.items() if isinstance(v, _Uncast)})
         super().__setstate__(state)
@@ -157,8 +154,8 @@ def refuse_unsupported(**options: bool) -> None:
 
 
 def _missing_state(
-    parameter: torch.Tensor, state: dict[str, Any], names: tuple[str, ...]
-) -> dict[str, Any]:
+    parameter: torch.Tensor, state: _State, names: tuple[str, ...]
+) -> _State:
     added = {} if "step" in state else {"step": _step_tensor(0)}
     for name in names:
         if state.get(name) is None:

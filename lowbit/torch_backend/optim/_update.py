@@ -15,8 +15,8 @@ from lowbit.optimizers import _rounding
 from lowbit.optimizers._ops import STEP
 from lowbit.optimizers._rules import Rule
 from lowbit.torch_backend import _distributed, _internals
-from lowbit.torch_backend._kernels import check_storage
-from lowbit.torch_backend._state import PLAIN_TYPES, is_dtensor
+from lowbit.torch_backend._kernels import check_storage, execute
+from lowbit.torch_backend._state import is_dtensor, is_plain
 from lowbit.torch_backend._tensors import TENSORS
 
 _MOMENT_DTYPES = {
@@ -32,16 +32,22 @@ def moment_dtype(parameter: Tensor) -> torch.dtype:
     return _MOMENT_DTYPES.get(parameter.dtype, parameter.dtype)
 
 
-def prepare(rule: Rule, tensors: list[Tensor], key: int, number: int) -> Callable[[], None]:
+def prepare(rule: Rule, key: int, tensors: list[Tensor], number: int) -> Callable[[], object]:
     """Checks a parameter, its gradient and its moments, and gives the function that steps them."""
     _check(number, *tensors)
     stream = Stream((key, _rounding.offset_of_number(number)))
     if is_dtensor(tensors[0]):
         tensors, stream = _shards(tensors, stream, number)
+    is_ready = tensors[0].dtype is tensors[1].dtype and not tensors[0].dtype.is_complex
     name = f"parameter {number}, or its gradient or state,"
     for tensor in tensors:
-        if type(tensor) in PLAIN_TYPES and not tensor.is_sparse:
+        if is_plain(tensor):
             check_storage(name, tensor)
+        else:
+            is_ready = False
+    if is_ready:  # A model may have thousands of small parameters.
+        out = [tensors[0], *tensors[2:]]
+        return functools.partial(execute, TENSORS, STEP, Call(rule, tensors, stream), out)
     return functools.partial(_step, rule, tensors, stream)
 
 
