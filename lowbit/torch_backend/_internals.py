@@ -8,9 +8,20 @@ So other modules read these names inside functions, and never while they are imp
 from __future__ import annotations
 
 import pkgutil
-from typing import Any, Callable, TypeVar
+import sys
+from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 import torch
+
+if TYPE_CHECKING:
+    from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
+
+    Operator = torch._ops.OpOverload[..., Any]
+else:
+    Operator = Callable  # One overload, such as `aten.add.Tensor`. Only annotations use this name.
+
+COMPILED_CHILD = "_orig_mod"
+"""Under this name `torch.compile` holds the module that it was given."""
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 
@@ -21,7 +32,14 @@ _PATHS = {
     "functorch_is_on": "torch._C:_are_functorch_transforms_active",
     "jit_is_tracing": "torch._C:_is_tracing",
     "profiler_is_on": "torch._C:_autograd._profiler_enabled",
+    "autocast_is_on": "torch._C:_is_any_autocast_enabled",
+    "key_is_excluded": "torch._C:_dispatch_tls_is_dispatch_key_excluded",
     # What a tensor is.
+    "any_requires_grad": "torch._C:_any_requires_grad",
+    "base_of": "torch:Tensor._base.__get__",
+    "has_storage": "torch._C:_has_storage",
+    "is_zero_tensor": "torch:Tensor._is_zerotensor",
+    "write_count": "torch:Tensor._version.__get__",
     "is_functional": "torch:_is_functional_tensor",
     "is_functorch_wrapped": "torch._C:_functorch.is_functorch_wrapped_tensor",
     "local_shape_and_corner": "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",  # noqa: E501
@@ -33,11 +51,55 @@ _PATHS = {
     "set_forward_grad_enabled": "torch.autograd.forward_ad:_set_fwd_grad_enabled",
     "single_level_functions": "torch._functorch.utils:enable_single_level_autograd_function",
     "SingleLevelFunction": "torch.autograd.function:_SingleLevelFunction",
+    # Dispatch modes, and ways around the dispatcher.
+    "TorchDispatchMode": "torch.utils._python_dispatch:TorchDispatchMode",
+    "dispatch_modes": "torch.utils._python_dispatch:_get_current_dispatch_mode_stack",
+    "push_mode": "torch.utils._python_dispatch:_push_mode",
+    "pop_mode": "torch.utils._python_dispatch:_pop_mode",
+    "exclude_key": "torch._C:_SetExcludeDispatchKeyGuard",
+    "meta_is_included": "torch._C:_meta_in_tls_dispatch_include",
+    "include_meta": "torch._C:_set_meta_in_tls_dispatch_include",
+    "no_dispatch": "torch._C:_DisableTorchDispatch",
+    "no_torch_function": "torch._C:DisableTorchFunction",
+    "no_subclass_function": "torch._C:DisableTorchFunctionSubclass",
+    # Operators.
+    "OpOverload": "torch._ops:OpOverload",
+    "check_lapack_info": "torch:ops.aten._linalg_check_errors",
+    "decompositions": "torch._decomp:decomposition_table",
+    "has_kernel": "torch._C:_dispatch_has_kernel",
+    "has_kernel_for": "torch._C:_dispatch_has_kernel_for_dispatch_key",
+    # Tensor subclasses.
+    "correct_aliasing": "torch.utils._python_dispatch:return_and_correct_aliasing",
+    "make_wrapper": "torch:Tensor._make_wrapper_subclass",
+    "set_conj": "torch._C:_set_conj",
+    "set_neg": "torch._C:_set_neg",
+    # The autograd graph.
+    "AccumulateGrad": "torch._C:_functions.AccumulateGrad",
+    "ErrorNode": "torch._C:_functions.Error",
+    "after_backward": "torch.autograd:Variable._execution_engine.queue_callback",
+    "backward_frame_name": "torch.autograd.graph:_engine_run_backward.__name__",
+    "backward_pass_id": "torch._C:_current_graph_task_id",
+    "current_node": "torch._C:_current_autograd_node",
+    "node_count": "torch.autograd:_get_sequence_nr",
     # Others.
+    "tree_leaves": "torch.utils._pytree:tree_leaves",
+    "tree_map": "torch.utils._pytree:tree_map",
     "add_to_each": "torch:_foreach_add_",
     "extension_path": "torch._C:__file__",
     "GetAttrKey": "torch.utils._pytree:GetAttrKey",
     "register_pytree_node": "torch.utils._pytree:register_pytree_node",
+}
+
+# What only instances have. Each entry gives a function that reads it: `schema_of(operator)`.
+_ATTRIBUTES = {
+    "schema_of": "OpOverload._schema",
+    "runner_of": "OpOverload._op",
+    "keyed_runner_of": "OpOverload._op_dk",
+    "node_numberer_of": "Node._sequence_nr",
+    "module_converter_of": "Module._apply",
+    "parameters_of": "Module._parameters",
+    "buffers_of": "Module._buffers",
+    "unsaved_buffers_of": "Module._non_persistent_buffers_set",
 }
 
 
@@ -50,6 +112,8 @@ class MissingInternal(RuntimeError):
 
 
 def __getattr__(name: str) -> Any:
+    if name in _ATTRIBUTES:
+        return globals().setdefault(name, _reader(_ATTRIBUTES[name]))
     if name not in _PATHS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
@@ -59,11 +123,27 @@ def __getattr__(name: str) -> Any:
     return found
 
 
+def _reader(path: str) -> Callable[[object], Any]:
+    attribute = path.rpartition(".")[2]
+
+    def read(owner: object) -> Any:
+        try:
+            return getattr(owner, attribute)
+        except AttributeError as error:
+            raise MissingInternal(path) from error
+
+    return read
+
+
 def forward_mode_is_on() -> bool:
     try:
         return torch.autograd.forward_ad._current_level >= 0
     except AttributeError as error:
         raise MissingInternal("torch.autograd.forward_ad:_current_level") from error
+
+
+def compiler_is_loaded() -> bool:
+    return "torch._dynamo" in sys.modules
 
 
 def mark_constant(function: _Function) -> _Function:

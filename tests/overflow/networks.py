@@ -2,6 +2,7 @@
 
 import torch
 from torch import nn
+from torch.nn.modules import module as hooks
 
 
 def half(*values, **options):
@@ -24,3 +25,15 @@ class Net(nn.Module):
 
     def generate(self, x):
         return self.body(x)
+
+
+def nothing_is_left(model):
+    own = (each._forward_hooks or each._forward_pre_hooks for each in model.modules())
+    return not (
+        any(own)
+        or hooks._global_forward_hooks
+        or hooks._global_forward_pre_hooks
+        or hooks._global_forward_hooks_always_called
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._len_torch_function_stack()
+    )

@@ -12,13 +12,12 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
-from torch.nn.modules import module as hooks
 from torch.utils.checkpoint import checkpoint
 
 from lowbit import watch
 from lowbit.torch_backend import watching
 from tests import versions
-from tests.overflow.networks import Net, half, linear
+from tests.overflow.networks import Net, half, linear, nothing_is_left
 from tests.overflow.watching import line_of, listed
 
 
@@ -104,18 +103,6 @@ def test_common_layers_are_unchanged_and_healthy(make, mode):
     got, report = watch(run)()
     assert all(map(torch.equal, got, run()))
     assert [event for event in report.events if event.kind != "underflow"] == []
-
-
-def nothing_is_left(model):
-    own = (each._forward_hooks or each._forward_pre_hooks for each in model.modules())
-    return not (
-        any(own)
-        or hooks._global_forward_hooks
-        or hooks._global_forward_pre_hooks
-        or hooks._global_forward_hooks_always_called
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._len_torch_function_stack()
-    )
 
 
 @pytest.mark.parametrize("fits", [None, "fp16"])

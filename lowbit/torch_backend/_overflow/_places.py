@@ -1,4 +1,9 @@
-"""Where an operation is: in which module, on which line, and for a gradient, of what."""
+"""Where an operation is: in which module, on which line, and for a gradient, of what.
+
+Say `model.body[2]` multiplies on line 40 of net.py. Module hooks have put "body.2" on a stack, and
+the nearest frame outside torch and lowbit gives the line. Autograd numbers its nodes, so that place
+is kept under the number of the product's node, and found again when its gradient is computed.
+"""
 
 from __future__ import annotations
 
@@ -9,15 +14,15 @@ import os
 import sys
 import threading
 import weakref
-from collections.abc import Iterator
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch.nn.modules import module as hooks
+from torch.autograd.graph import Node
 
 import lowbit
 from lowbit.overflow._watching.ledger import Site
+from lowbit.torch_backend import _internals
 
 _OWN = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, lowbit))
 _NODES = 2**17  # How many of the latest autograd nodes keep their place.
@@ -44,72 +49,61 @@ class Place(NamedTuple):
 
 class Places:
     def __init__(self, model: torch.nn.Module | None) -> None:
-        self._own = {} if model is None else _paths_in(model)
-        self._others: Any = weakref.WeakKeyDictionary()  # These may be made anew at each step.
+        self._own = _paths_in(model)
+        self._others = weakref.WeakKeyDictionary(_paths_in(None))  # Some are made at each step.
         self._thread = threading.get_ident()
         self._stack = [""]
         self.finished = ""  # The module that gave the latest result.
         self._nodes: list[Place | None] = []
         self._known: dict[Place, Place] = {}
-        self._first = self._next = torch.autograd._get_sequence_nr()
+        self._first = self._next = _internals.node_count()
 
-    @contextlib.contextmanager
-    def following_modules(self) -> Iterator[None]:
-        before = hooks.register_module_forward_pre_hook(self._enter)
-        after = hooks.register_module_forward_hook(self._leave, always_call=True)
-        with before, after:
-            try:
-                yield
-            finally:
-                self._nodes = []
+    def enter(self, module: torch.nn.Module) -> None:
+        path = self._own.get(module)
+        if path is None:
+            if len(self._stack) == 1 and module not in self._others:
+                self._others.update(_paths_in(_outermost(module)))
+            path = self._others.get(module)
+        self._stack.append(self._stack[-1] if path is None else path)
 
-    def _is_ours(self) -> bool:
-        return threading.get_ident() == self._thread or bool(torch._C._current_autograd_node())
-
-    def _enter(self, module: torch.nn.Module, _: Any) -> None:
-        if self._is_ours():
-            path = self._own.get(module)
-            if path is None:
-                if len(self._stack) == 1 and module not in self._others:
-                    self._others.update(_paths_in(_outermost(module)))
-                path = self._others.get(module)
-            self._stack.append(self._stack[-1] if path is None else path)
-
-    def _leave(self, module: torch.nn.Module, *_: Any) -> None:
-        if self._is_ours() and len(self._stack) > 1:
+    def leave(self) -> None:
+        if len(self._stack) > 1:
             path = self._stack.pop()
             if not self.finished.startswith(f"{path}."):
                 self.finished = path
 
-    def has_compiled_modules(self) -> bool:
-        return any("_orig_mod" in module._modules for module in self._own)
+    def forget_nodes(self) -> None:
+        self._nodes = []
 
     def note_new_nodes(self, wide: bool) -> None:
         """Autograd makes an operation's node just before the operation gets here."""
-        count = torch.autograd._get_sequence_nr()
+        count = _internals.node_count()
         if count == self._next or threading.get_ident() != self._thread:
             return
         self._nodes = self._nodes or [None] * _NODES
         node = self.backward_node()
-        place = (node and self.forward_place(node)) or self._here(wide)
+        place = self.forward_place(node) or self._here(wide)
         for number in range(max(self._next, count - _NODES), count):
             self._nodes[number % _NODES] = place
         self._next = count
 
-    def backward_node(self) -> Any:
+    def backward_node(self) -> Node | None:
         """The node whose gradient is being computed. None while a checkpoint runs forward again."""
-        node = torch._C._current_autograd_node()
+        node = _internals.current_node()
         if node is not None and torch.is_grad_enabled():
+            outermost = _internals.backward_frame_name
             frame: FrameType | None = sys._getframe(1)
-            while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+            while frame is not None and frame.f_code.co_name != outermost:
                 if frame.f_globals.get("__name__") == "torch.utils.checkpoint":
                     return None
                 frame = frame.f_back
         return node
 
-    def forward_place(self, node: Any) -> Place | None:
-        number = node._sequence_nr()
-        if self._nodes and max(self._first, self._next - _NODES) <= number < self._next:
+    def forward_place(self, node: Node | None) -> Place | None:
+        if node is None or not self._nodes:
+            return None
+        number = _internals.node_numberer_of(node)()
+        if max(self._first, self._next - _NODES) <= number < self._next:
             return self._nodes[number % _NODES]
         return None
 
@@ -121,28 +115,22 @@ class Places:
         )
         return self._known.setdefault(place, place)
 
-    def module(self, node: Any) -> str:
-        place = node and self.forward_place(node)
+    def module(self, node: Node | None) -> str:
+        place = self.forward_place(node)
         return place.module if place else self._stack[-1]
 
-    def site(self, op: str, node: Any) -> Site:
-        place = (node and self.forward_place(node)) or self._here()
+    def site(self, op: str, node: Node | None) -> Site:
+        place = self.forward_place(node) or self._here()
         source = place.file and f"{place.file}:{place.line}"
         return Site(op, place.module, source, "forward" if node is None else "backward")
 
 
-def _paths_in(root: torch.nn.Module) -> dict[torch.nn.Module, str]:
+def _paths_in(root: torch.nn.Module | None) -> dict[torch.nn.Module, str]:
     """As `named_modules` has them, less what `torch.compile` adds."""
-    paths = {root: ""}
-
-    def add(parent: torch.nn.Module, path: str) -> None:
-        for name, child in parent._modules.items():
-            if child is not None and child not in paths:
-                paths[child] = path if name == "_orig_mod" else f"{path}.{name}" if path else name
-                add(child, paths[child])
-
-    add(root, "")
-    return paths
+    return {
+        module: ".".join(name for name in path.split(".") if name != _internals.COMPILED_CHILD)
+        for path, module in (() if root is None else root.named_modules())
+    }
 
 
 def _outermost(module: torch.nn.Module) -> torch.nn.Module:
@@ -150,23 +138,20 @@ def _outermost(module: torch.nn.Module) -> torch.nn.Module:
 
     `generate` calls an encoder without calling the model whose part it is.
     """
-    candidates: dict[int, Any] = {id(module): module}
-    for frame in _frames():
+    candidates = {id(module): module}
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not frame.f_globals.get("__name__", "").endswith("._session"):
         names = [frame.f_globals.get(name) for name in frame.f_code.co_names]
         local = [] if frame.f_code.co_flags & inspect.CO_NEWLOCALS == 0 else frame.f_locals.values()
         candidates.update(
             {id(v): v for v in (*names, *local) if issubclass(type(v), torch.nn.Module)}
         )
-    sizes = {}
-    for key, candidate in candidates.items():
-        parts = list(candidate.modules()) if hasattr(candidate, "_modules") else []
-        sizes[key] = len(parts) if any(part is module for part in parts) else 0
-    return candidates[max(sizes, key=sizes.__getitem__)]
-
-
-def _frames() -> Iterator[FrameType]:
-    """Those of the watched code."""
-    frame: FrameType | None = sys._getframe(2)
-    while frame is not None and not frame.f_globals.get("__name__", "").endswith("._session"):
-        yield frame
         frame = frame.f_back
+
+    def size_around(candidate: torch.nn.Module) -> int:
+        with contextlib.suppress(AttributeError):  # It is still being built.
+            parts = list(candidate.modules())
+            return len(parts) if any(part is module for part in parts) else 0
+        return 0
+
+    return max(candidates.values(), key=size_around)

@@ -10,14 +10,15 @@ import contextlib
 import difflib
 import threading
 from collections.abc import Iterable
-from typing import Any
+from typing import Callable, TypeVar
 
 import torch
 from torch import nn
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from lowbit._arguments import kind_of
+from lowbit.torch_backend import _internals
 
+_Nest = TypeVar("_Nest")
 _HALVES = (torch.float16, torch.bfloat16)
 _state = threading.local()
 
@@ -26,8 +27,21 @@ def inside_kept_module() -> bool:
     return getattr(_state, "kept", False)
 
 
-def _cast(nest: Any, sources: tuple[torch.dtype, ...], dtype: torch.dtype) -> Any:
-    return tree_map_only(torch.Tensor, lambda x: x.to(dtype) if x.dtype in sources else x, nest)
+def _cast(nest: _Nest, sources: tuple[torch.dtype, ...], dtype: torch.dtype) -> _Nest:
+    return _internals.tree_map(
+        lambda x: x.to(dtype) if isinstance(x, torch.Tensor) and x.dtype in sources else x, nest
+    )
+
+
+def _tensors(*nests: object) -> list[torch.Tensor]:
+    return [x for x in _internals.tree_leaves(nests) if isinstance(x, torch.Tensor)]
+
+
+def _set_forward(module: nn.Module, forward: Callable[..., object] | None) -> None:
+    """With None, the module is left with that of its class."""
+    module.__dict__.pop("forward", None)
+    if forward is not None:
+        module.__dict__["forward"] = forward
 
 
 class _Forward:
@@ -37,22 +51,15 @@ class _Forward:
         self.module, self.replaced = module, module.__dict__.get("forward")
 
     @property
-    def __wrapped__(self) -> Any:
+    def __wrapped__(self) -> Callable[..., object]:
         return self.replaced or type(self.module).forward.__get__(self.module)
-
-    def remove(self) -> None:
-        del self.module.__dict__["forward"]
-        if self.replaced is not None:
-            self.module.__dict__["forward"] = self.replaced
 
 
 class _InFloat32(_Forward):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         if any(p.dtype in _HALVES for p in self.module.parameters()):
             _widen(self.module)  # The model was converted since.
-        devices = {
-            x.device.type for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)
-        }
+        devices = {x.device.type for x in _tensors(args, kwargs)}
         before, _state.kept = inside_kept_module(), True
         try:
             args, kwargs = _cast((args, kwargs), (*_HALVES, torch.float32), torch.float32)
@@ -68,22 +75,22 @@ class _TakingFloat32(_Forward):
     """A matrix takes its input in 16 bits. A norm is what brings values back into range, so it
     takes them in float32, and only its output is narrowed."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         own = [p for p in self.module.parameters(recurse=False) if p.dtype in _HALVES]
-        inputs = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
-        if not own or all(x.dtype != torch.float32 for x in inputs):
+        if not own or all(x.dtype != torch.float32 for x in _tensors(args, kwargs)):
             return self.__wrapped__(*args, **kwargs)
         if any(p.ndim > 1 for p in own) and not isinstance(self.module, (nn.LayerNorm, nn.RMSNorm)):
             args, kwargs = _cast((args, kwargs), (torch.float32,), own[0].dtype)
             return self.__wrapped__(*args, **kwargs)
         # A shallow copy, so that other threads still find the module as it is.
-        twin = object.__new__(type(self.module))
-        twin.__dict__.update(self.module.__dict__)
-        twin.__dict__["_parameters"] = _cast(dict(self.module._parameters), _HALVES, torch.float32)
-        twin.__dict__["_buffers"] = _cast(dict(self.module._buffers), _HALVES, torch.float32)
+        twin, buffers = object.__new__(type(self.module)), _internals.buffers_of(self.module)
+        parameters = _internals.parameters_of(self.module)
+        for name, part in vars(self.module).copy().items():
+            widens = part is parameters or part is buffers
+            vars(twin)[name] = _cast(dict(part), _HALVES, torch.float32) if widens else part
         result = type(twin).forward(twin, *args, **kwargs)
-        for name, buffer in self.module._buffers.items():
-            wide = twin._buffers[name]
+        for name, buffer in buffers.items():
+            wide = _internals.buffers_of(twin)[name]
             if twin.training and buffer is not None and wide is not None and wide is not buffer:
                 buffer.data.copy_(wide.data)  # Running statistics.
         return _cast(result, (torch.float32,), own[0].dtype)
@@ -92,11 +99,7 @@ class _TakingFloat32(_Forward):
 def _widen(module: nn.Module) -> None:
     # Weights made in inference mode could never be trained again.
     with torch.inference_mode(False):
-        module._apply(lambda x: x.float() if x.dtype in _HALVES else x)
-
-
-def is_kept(module: nn.Module) -> bool:
-    return isinstance(module.__dict__.get("forward"), _InFloat32)
+        _internals.module_converter_of(module)(lambda x: x.float() if x.dtype in _HALVES else x)
 
 
 def keep_in_fp32(model: nn.Module, names: str | Iterable[str]) -> nn.Module:
@@ -135,10 +138,10 @@ def keep_in_fp32(model: nn.Module, names: str | Iterable[str]) -> nn.Module:
                 _wrap(part, _InFloat32)
     for module in model.modules() if names else ():
         dtypes = {p.dtype for p in module.parameters(recurse=False)}
-        computes = not module._modules or isinstance(module, nn.MultiheadAttention)
+        computes = not list(module.children()) or isinstance(module, nn.MultiheadAttention)
         if torch.float32 in dtypes and _shares(module, [modules[name] for name in names]):
             _wrap(module, _InFloat32)
-        elif dtypes and computes and not is_kept(module):
+        elif dtypes and computes and not isinstance(vars(module).get("forward"), _InFloat32):
             _wrap(module, _TakingFloat32)
     return model
 
@@ -157,8 +160,8 @@ def _wrap(module: nn.Module, kind: type[_Forward]) -> None:
     present = module.__dict__.get("forward")
     if type(present) is not kind and not isinstance(module, torch.jit.ScriptModule):
         if isinstance(present, _Forward):
-            present.remove()
-        module.__dict__["forward"] = kind(module)
+            _set_forward(module, present.replaced)
+        _set_forward(module, kind(module))
 
 
 class Snapshot:
@@ -170,28 +173,25 @@ class Snapshot:
         self._buffers = [
             (module, name, buffer)
             for module in self._forwards
-            for name, buffer in module._buffers.items()
-            if buffer is not None
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
         ]
 
     @torch.inference_mode(False)
     def restore(self, on_trial: bool) -> None:
         """On trial, the model has copies of its stored buffers, and no gradients."""
         for module, forward in self._forwards.items():
-            module.__dict__.pop("forward", None)
-            if forward is not None:
-                module.__dict__["forward"] = forward
+            _set_forward(module, forward)
         for weight, dtype, gradient in self._weights:
             weight.grad = None
             if weight.dtype != dtype:
                 weight.data = weight.data.to(dtype)
             weight.grad = None if on_trial else gradient
         for module, name, buffer in self._buffers:
-            present = module._buffers.get(name)
-            if name not in module._non_persistent_buffers_set:
-                module._buffers[name] = buffer.clone() if on_trial else buffer
-            elif present is not None:  # A cache, which the module may have made anew.
-                module._buffers[name] = present.to(buffer.dtype)
+            buffers = _internals.buffers_of(module)
+            if name not in _internals.unsaved_buffers_of(module):
+                buffers[name] = buffer.clone() if on_trial else buffer
+            elif name in buffers and buffers[name] is not None:  # A cache, perhaps made anew.
+                buffers[name] = buffers[name].to(buffer.dtype)
 
 
 def check_model(model: object) -> None:

@@ -1,5 +1,8 @@
 """Which tensors of a float32 run would still be float32 once the model is converted.
 
+In ``h = x.float(); y = (h * h).to(x.dtype)`` a converted model has x and y in 16 bits, and h and
+its square in float32. So those two are marked wide, and only x and y are held to the narrow range.
+
 ``x.float()`` does nothing in such a run, and reaches no operator, so it is caught as a Python
 call. ``x.to(torch.float32)`` and ``x.to(y.dtype)`` are then the same call with the same argument.
 Only the caller's code tells them apart.
@@ -12,7 +15,7 @@ import functools
 import weakref
 from collections.abc import Sequence
 from types import CodeType
-from typing import Any
+from typing import Any, Callable
 
 import torch
 from torch.nn import functional
@@ -35,16 +38,16 @@ class Prediction(TorchFunctionMode):
         super().__init__()
         self.fmt = fmt
         self.asked: bool | None = None  # Whether the call under way asks for a wide result.
-        self._wide: Any = weakref.WeakValueDictionary()
+        self._wide = weakref.WeakValueDictionary[int, torch.Tensor]()
 
     def is_wide(self, x: torch.Tensor) -> bool:
         return self._wide.get(id(x)) is x
 
-    def mark(self, x: Any) -> None:
+    def mark(self, x: object) -> None:
         if isinstance(x, torch.Tensor) and x.dtype in _WIDE:
             self._wide[id(x)] = x
 
-    def result_is_wide(self, family: Family, operands: Sequence[Any]) -> bool:
+    def result_is_wide(self, family: Family, operands: Sequence[object]) -> bool:
         if self.asked is not None:
             return self.asked
         if _precision.inside_kept_module():
@@ -62,7 +65,13 @@ class Prediction(TorchFunctionMode):
             ],
         )
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
         kwargs = kwargs or {}
         inside = func in _WIDE_INSIDE and bool(args)
         wide = self.result_is_wide(F.OTHER, args) if inside else self._asks_for(func, args, kwargs)
@@ -80,7 +89,9 @@ class Prediction(TorchFunctionMode):
             self.mark(result)
         return result
 
-    def _asks_for(self, func: Any, args: Any, kwargs: Any) -> bool | None:
+    def _asks_for(
+        self, func: object, args: Sequence[object], kwargs: dict[str, object]
+    ) -> bool | None:
         if func in _WIDENING:
             return True
         dtype = kwargs.get("dtype")

@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import Any, Callable
+from typing import Callable
 
 from torch import nn
 
 from lowbit._arguments import kind_of
 from lowbit.overflow._watching import wording
 from lowbit.overflow._watching.ledger import Ledger, Origin, Site
+from lowbit.torch_backend._internals import MissingInternal
 from lowbit.torch_backend._overflow import _precision, _session
 
 
-def repair(model: nn.Module, run: Callable[[], Any]) -> list[str]:
+def repair(model: nn.Module, run: Callable[[], object]) -> list[str]:
     """Keeps in float32 the few modules that `run` shows must be, and returns their names.
 
     It watches ``run()``, applies `keep_in_fp32` where the first harm began, and runs again until
@@ -57,11 +58,11 @@ def repair(model: nn.Module, run: Callable[[], Any]) -> list[str]:
 
 
 class _Run:
-    def __init__(self, model: nn.Module, run: Callable[[], Any]) -> None:
+    def __init__(self, model: nn.Module, run: Callable[[], object]) -> None:
         self.error: Exception | None = None
-        with _session.session(model, None) as mode, _session.judging(mode, model):
+        with _session.session(model, None, judge=True) as mode:
             try:
-                _session.condemn_results(mode, run())
+                mode.condemn_results(run())
             except Exception as error:  # Sampling from NaNs raises, for one.
                 self.error = error
         self.ledger: Ledger = mode.ledger
@@ -73,7 +74,7 @@ class _Run:
             if origin.harmful and (origin.kind, origin.site.phase) != ("underflow", "backward")
         ]
         self.first = next(iter(self.harmful), None)
-        if self.error is not None and self.first is None:
+        if isinstance(self.error, MissingInternal) or (self.error is not None and not self.first):
             raise self.error
 
 
@@ -87,8 +88,8 @@ def _cure(
         extended = [*(kept for kept in names if not _within(kept, name)), name]
         try:
             after = attempt(extended)
-        except RuntimeError:  # Its float32 output met a 16-bit operand that no module holds.
-            if not name:
+        except RuntimeError as error:  # Its float32 output met a 16-bit operand outside a module.
+            if not name or isinstance(error, MissingInternal):
                 raise
             continue
         if all((each.site, each.kind) != (origin.site, origin.kind) for each in after.harmful):

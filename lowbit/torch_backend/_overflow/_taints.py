@@ -1,22 +1,27 @@
-"""Which tensors hold what an origin made. A taint belongs to the storage, which views share."""
+"""Which tensors hold an inf or a NaN that an origin made, or something computed from one.
+
+If `y = x * x` overflows, the product is an origin, and y's storage gets a taint that names it, so
+views of y have it too. `z = y + 1` uses y's taint and gives z one, while `tanh(y)` uses it and
+rightly gives none. A taint that nothing ever uses was the end of its computation, as a loss is.
+"""
 
 from __future__ import annotations
 
 import weakref
 from collections import Counter
-from typing import Any
 
 import torch
 
 from lowbit.overflow._watching.flow import Taint, merge
 from lowbit.overflow._watching.ledger import Origin
+from lowbit.torch_backend import _internals
 from lowbit.torch_backend._overflow._measure import FLOATS, measure
 
 
-def storage_of(x: Any) -> Any:
-    if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.layout != torch.strided:
+def storage_of(x: object) -> torch.UntypedStorage | None:
+    if not (type(x) is torch.Tensor or type(x) is torch.nn.Parameter) or x.layout != torch.strided:
         return None
-    return x.untyped_storage() if torch._C._has_storage(x) else None
+    return x.untyped_storage() if _internals.has_storage(x) else None
 
 
 class _Record:
@@ -26,7 +31,7 @@ class _Record:
         self.used = False
 
 
-def _geometry(x: torch.Tensor) -> Any:
+def _geometry(x: torch.Tensor) -> tuple[object, ...] | None:
     return None if x.is_nested else (x.shape, x.stride(), x.storage_offset(), x.dtype)
 
 
@@ -41,28 +46,31 @@ def _remaining(taint: Taint, written: torch.Tensor) -> Taint:
 
 class Taints:
     def __init__(self) -> None:
-        self.live: Any = weakref.WeakKeyDictionary()  # By storage. Empty while all is well.
+        # It is empty while all is well.
+        self.live = weakref.WeakKeyDictionary[torch.UntypedStorage, _Record]()
         self._unused: Counter[Origin] = Counter()
 
-    def _record(self, x: Any) -> _Record | None:
+    def _record(self, x: object) -> _Record | None:
         storage = storage_of(x) if self.live else None
         return None if storage is None else self.live.get(storage)
 
-    def of(self, x: Any) -> Taint | None:
+    def of(self, x: object) -> Taint | None:
         record = self._record(x)
         if record is None or all(origin.harmful for origin in record.origins):
             return None
         return record.taint
 
-    def mask_of(self, x: Any) -> torch.Tensor | None:
+    def mask_of(self, x: object) -> torch.Tensor | None:
         """For integers: the elements that stem from a cast of inf or NaN."""
         record = self._record(x)
-        if record is None or x.is_floating_point() or not record.taint.carried:
+        if record is None or not isinstance(x, torch.Tensor):
+            return None
+        if x.is_floating_point() or not record.taint.carried:
             return None
         same = record.mask is not None and record.geometry == _geometry(x)
         return record.mask if same else torch.ones_like(x, dtype=torch.bool)
 
-    def use(self, x: Any) -> None:
+    def use(self, x: object) -> None:
         record = self._record(x)
         if record is not None and not record.used:
             record.used = True
@@ -84,7 +92,12 @@ class Taints:
             self._unused.update(record.origins)
 
     def condemn_unused(self, dropped_too: bool) -> None:
-        """What no operation took up is a result: it is still held, or was read some other way."""
-        held = (r.origins for r in self.live.values() if not r.used)
-        for origin in +self._unused if dropped_too else set().union(*held):
+        """Blames the origins of the unused taints whose tensors are still alive.
+
+        With `dropped_too` it blames those of freed tensors as well, since code that returns no
+        tensor may have read them in a way that no operator shows.
+        """
+        alive = {origin for each in self.live.values() if not each.used for origin in each.origins}
+        ever = {origin for origin, count in self._unused.items() if count > 0}
+        for origin in ever if dropped_too else alive:
             origin.harmful = True
