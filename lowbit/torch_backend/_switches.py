@@ -17,7 +17,7 @@ Switch = Callable[[], AbstractContextManager[object]]
 
 
 def shared(switch: Switch) -> Switch:
-    lock, undo, users = threading.RLock(), ExitStack(), set()
+    lock, undo, users = threading.RLock(), ExitStack(), set[object]()
 
     @contextmanager
     def use() -> Iterator[None]:

@@ -65,9 +65,10 @@ def private_names(source, own):
             of_torch = text.startswith(("torch.", "aten.", "Tensor.", "nn."))
             if of_torch or not (node.attr in own or text.startswith("self._")):
                 yield text
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
-            if node.value in as_text or node.value.startswith("torch._"):
-                yield node.value
+        elif isinstance(node, ast.Constant) and (
+            node.value in as_text or str(node.value).startswith("torch._")
+        ):
+            yield node.value
 
 
 def test_no_other_module_names_one(own_names):
@@ -115,7 +116,7 @@ def watches():
     net = Net()
     for fits, x in (("fp16", torch.ones(2)), (None, half(1, 1))):
         step = lowbit.watch(lambda x: net.to(x.dtype)(x).sum().backward(), fits=fits)
-        assert step(x)[1].first.module == "body.2"
+        assert step(x)[1].events[0].module == "body.2"
     with torch.inference_mode():
         assert lowbit.watch(net)(x)[1].first.module == "body.2"
 
@@ -123,7 +124,7 @@ def watches():
 def repairs():
     model = nn.Sequential(Net(), nn.BatchNorm1d(2)).half()
     x = half([1, 1], [-1, -1])
-    assert repair(model, lambda: model(x)) == ["0.body.2"]
+    assert repair(model, lambda: model(x)) == ["0.body.2", "1"]  # Its variance overflows too.
     assert keep_in_fp32(model, "0")(x).tolist() == [[1, 1], [-1, -1]]
 
 

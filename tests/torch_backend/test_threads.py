@@ -93,7 +93,7 @@ def test_recurrent_layers_in_two_threads_leave_the_fused_kernels_on():
         layer, x = nn.LSTM(2, 2), stensor(torch.ones(1, 1, 2))
         _python_dispatch._push_mode(Pausing())
         try:
-            return type(layer(x)[0])
+            return type(layer(x, (x, x))[0])
         finally:
             _python_dispatch._pop_mode()
 
@@ -169,7 +169,7 @@ x = torch.tensor([300.0, 1.0]).half()
 uses = [
     lambda: lowbit.watch(lambda x: x * x)(x)[1].first.op == "mul",
     lambda: torch.linalg.det(lowbit.stensor(x.float()).diag() ** 2).item() == 90000,
-    lambda: lowbit.stabilize(torch.nn.functional.silu)(x)[0].item() == 300,
+    lambda: lowbit.stabilize(torch.nn.functional.gelu)(x)[0].item() == 300,
     lambda: lowbit.round_to(x, "e4m3").tolist() == [288, 1],
     lambda: lowbit.quantize(x.float(), "fp8_row").shape == (2,),
     lambda: bool(importlib.import_module("torch.distributed.tensor").DTensor),

@@ -15,7 +15,7 @@ import sys
 import threading
 import weakref
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.autograd.graph import Node
@@ -138,7 +138,7 @@ def _outermost(module: torch.nn.Module) -> torch.nn.Module:
 
     `generate` calls an encoder without calling the model whose part it is.
     """
-    candidates = {id(module): module}
+    candidates: dict[int, Any] = {id(module): module}
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not frame.f_globals.get("__name__", "").endswith("._session"):
         names = [frame.f_globals.get(name) for name in frame.f_code.co_names]

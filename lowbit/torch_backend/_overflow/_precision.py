@@ -156,7 +156,7 @@ def _shares(module: nn.Module, kept: list[nn.Module]) -> bool:
     return tied and not any(part is module for each in kept for part in each.modules())
 
 
-def _wrap(module: nn.Module, kind: type[_Forward]) -> None:
+def _wrap(module: nn.Module, kind: type[_InFloat32 | _TakingFloat32]) -> None:
     present = module.__dict__.get("forward")
     if type(present) is not kind and not isinstance(module, torch.jit.ScriptModule):
         if isinstance(present, _Forward):

@@ -189,8 +189,8 @@ class Watcher(_internals.TorchDispatchMode):
 
     def _measured(self, call: _Call, x: object) -> Measure:
         if not isinstance(x, torch.Tensor):
-            real = isinstance(x, (int, float))
-            return of_number(x, self.prediction is not None) if real else _BLANK
+            predicted = self.prediction is not None
+            return of_number(x, predicted) if isinstance(x, (int, float)) else _BLANK
         if id(x) not in call.measures:
             if x.dtype in FLOATS:
                 narrow = self.prediction is not None and not self.prediction.is_wide(x)
@@ -242,7 +242,7 @@ class Watcher(_internals.TorchDispatchMode):
                     self._inherit(call, x, each)
         taints = [self.taints.of(x) for x in operands]
         op = Operation(traits.name, traits.family, measures, found, fmt or _BY_DTYPE["float32"])
-        if fmt is not None:
+        if fmt is not None and isinstance(result, torch.Tensor):
             op = self._with_exact(call, op, operands, result, index)
             for finding in origins.find(op):
                 site = self.places.site(traits.name, call.node)

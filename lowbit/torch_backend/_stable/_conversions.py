@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from typing import Any, Callable, Optional
 
 import torch
 from torch import Tensor
 
 from lowbit.stable._errors import ExponentOverflow, exponent_overflow
+from lowbit.torch_backend import _internals
 from lowbit.torch_backend._signatures import LIBRARY
 from lowbit.torch_backend._stable import _leaves
 from lowbit.torch_backend._stable._storage import (
@@ -21,13 +22,15 @@ from lowbit.torch_backend._stable._storage import (
     to_plain,
 )
 
+Dims = tuple[Optional[int], ...]  # Under vmap: the batch axis of each argument.
+
 
 def unobserved(function: Callable[..., Any]) -> Callable[..., Any]:
     """For work on an STensor's parts, which `stabilize` must not make STensors of in turn."""
 
     @functools.wraps(function)
-    def wrapper(*args: Any, **kwargs: Any) -> Any:
-        with torch._C.DisableTorchFunction():
+    def wrapper(*args: object, **kwargs: object) -> object:
+        with _internals.no_torch_function():
             return function(*args, **kwargs)
 
     return wrapper
@@ -37,7 +40,7 @@ class _Conversion(torch.autograd.Function):
     """What the two conversions share. Each takes a tensor and a setting."""
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+    def setup_context(ctx: Any, inputs: tuple[Tensor, object], output: Tensor) -> None:
         ctx.source_dtype, ctx.setting = inputs[0].dtype, inputs[1]
         _leaves.note_stensors(inputs)
 
@@ -45,7 +48,7 @@ class _Conversion(torch.autograd.Function):
 class _Lift(_Conversion):
     @staticmethod
     @unobserved
-    def forward(x: Tensor, shift: Tensor | None) -> Any:
+    def forward(x: Tensor, shift: Tensor | None) -> Stored:
         if shift is None:
             return converted(x.detach(), x.dtype)
         try:
@@ -54,16 +57,16 @@ class _Lift(_Conversion):
             raise exponent_overflow("STensor(data, scale)") from None
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         ready = ctx.setting is None and isinstance(grad, Stored)
         return grad if ready else _Lift.apply(grad, ctx.setting), None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: Any) -> Any:
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         return _Lift.apply(tangent, ctx.setting)
 
     @staticmethod
-    def vmap(info: Any, dims: Any, x: Tensor, shift: Tensor | None) -> Any:
+    def vmap(info: Any, dims: Dims, x: Tensor, shift: Tensor | None) -> tuple[Stored, int]:
         x = x.expand(info.batch_size, *x.shape) if dims[0] is None else x.movedim(dims[0], 0)
         if shift is not None and dims[1] is not None:
             shift = shift.movedim(dims[1], 0)
@@ -74,26 +77,26 @@ class _Lift(_Conversion):
 class ToPlain(_Conversion):
     @staticmethod
     @unobserved
-    def forward(x: Tensor, dtype: torch.dtype) -> Any:
+    def forward(x: Tensor, dtype: torch.dtype) -> Tensor:
         plain = to_plain(to_number(x.detach()), dtype)
         return plain if isinstance(x, Stored) else plain.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
         _leaves.convert_at_plain_leaves(ctx, as_plain)
         grad = grad if ctx.source_dtype.is_complex else grad.real
         return _Lift.apply(grad, None).to(ctx.source_dtype), None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: Any) -> Any:
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         return ToPlain.apply(tangent, ctx.setting)
 
     @staticmethod
-    def vmap(info: Any, dims: Any, x: Tensor, dtype: torch.dtype) -> Any:
+    def vmap(info: object, dims: Dims, x: Tensor, dtype: torch.dtype) -> tuple[Tensor, int | None]:
         return ToPlain.apply(x, dtype), dims[0]
 
 
-def as_plain(grad: Any) -> Any:
+def as_plain(grad: Tensor) -> Tensor:
     return ToPlain.apply(grad, grad.dtype) if isinstance(grad, Stored) else grad
 
 
@@ -102,7 +105,7 @@ LIBRARY.define("_stensor(Tensor x, Tensor? shift) -> Tensor")
 LIBRARY.impl("_stensor", _Lift.apply, "CompositeImplicitAutograd")
 
 
-def lift(x: Tensor, shift: Tensor | None, dims: tuple[int, ...]) -> Any:
+def lift(x: Tensor, shift: Tensor | None, dims: tuple[int, ...]) -> Stored:
     """A new STensor of the value ``x * 2**shift``."""
     if x.layout is not torch.strided or x.is_nested or x.is_quantized:
         raise TypeError("x must be a dense tensor to make an STensor: convert it first")
@@ -118,5 +121,6 @@ def lift(x: Tensor, shift: Tensor | None, dims: tuple[int, ...]) -> Any:
 
 
 def lifted(x: Any) -> Any:
+    """An STensor of a dense tensor of plain floats. Anything else stays as it is."""
     plain = is_float(x) and not isinstance(x, Stored) and x.layout is torch.strided
     return lift(x, None, ()) if plain else x

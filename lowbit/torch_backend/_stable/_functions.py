@@ -2,32 +2,37 @@
 
 from __future__ import annotations
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any, Callable, Optional, Union
 
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from lowbit.stable._numbers import number
 from lowbit.torch_backend._stable._conversions import as_plain, lifted
 from lowbit.torch_backend._stable._registry import mapped
 from lowbit.torch_backend._stable._storage import PRECISION, Stored, from_number, to_number
+from lowbit.torch_backend._switches import shared, switched
+
+Function = Callable[..., Any]
+Tensors = Union[Tensor, Sequence[Optional[Tensor]]]
 
 
-def _all_lifted(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _all_lifted(func: Function, *args: object, **kwargs: object) -> object:
     """These combine their operands in pairs, and might take two plain ones first."""
     return func(*mapped(lifted, args), **kwargs)
 
 
-def is_big_int(x: Any) -> bool:
+def is_big_int(x: object) -> bool:
     return isinstance(x, int) and x.bit_length() > 63
 
 
-def scalars_exact(func: Any, *args: Any, **kwargs: Any) -> Any:
+def scalars_exact(func: Function, *args: object, **kwargs: object) -> object:
     """For where torch would refuse a Python number, or round it to the range of plain floats."""
     like = next(x for x in (*args, *kwargs.values()) if isinstance(x, Stored))
 
-    def exact(x: Any) -> Any:
+    def exact(x: Any) -> object:
         if not (isinstance(x, float) or is_big_int(x)):
             return x
         return from_number(number(x, to_number(like)), PRECISION[like.dtype])
@@ -35,13 +40,13 @@ def scalars_exact(func: Any, *args: Any, **kwargs: Any) -> Any:
     return func(*map(exact, args), **{name: exact(x) for name, x in kwargs.items()})
 
 
-def _set_item(func: Any, x: Tensor, index: Any, value: Any) -> Any:
+def _set_item(func: Function, x: Tensor, index: object, value: object) -> object:
     if isinstance(x, Stored) and isinstance(value, complex):
         value = x.new_full((), value)
     return scalars_exact(func, x, index, value) if isinstance(x, Stored) else func(x, index, value)
 
 
-def _seeds(outputs: Any, seeds: Any) -> Any:
+def _seeds(outputs: Tensors, seeds: Tensors | None) -> Tensors | None:
     """A gradient that starts as plain floats would stay so."""
     if seeds is None:
         return None
@@ -50,20 +55,32 @@ def _seeds(outputs: Any, seeds: Any) -> Any:
     return [lifted(seed) if wanted else seed for wanted, seed in zip(stable, seeds)]
 
 
-def _tensor_backward(func: Any, x: Tensor, gradient: Any = None, **kwargs: Any) -> Any:
+def _tensor_backward(
+    func: Function, x: Tensor, gradient: Tensor | None = None, **kwargs: object
+) -> object:
     return func(x, gradient=lifted(gradient), **kwargs)
 
 
-def _backward(func: Any, tensors: Any, grad_tensors: Any = None, **kwargs: Any) -> Any:
+def _backward(
+    func: Function, tensors: Tensors, grad_tensors: Tensors | None = None, **kwargs: object
+) -> object:
     return func(tensors, _seeds(tensors, grad_tensors), **kwargs)
 
 
-def _grad(func: Any, outputs: Any, inputs: Any, grad_outputs: Any = None, **kwargs: Any) -> Any:
+def _grad(
+    func: Function,
+    outputs: Tensors,
+    inputs: Sequence[object],
+    grad_outputs: Tensors | None = None,
+    **kwargs: object,
+) -> object:
     grads = func(outputs, inputs, _seeds(outputs, grad_outputs), **kwargs)
     return tuple(g if isinstance(x, Stored) else as_plain(g) for x, g in zip(inputs, grads))
 
 
-def _as_strided(func: Any, input: Any, size: Any, stride: Any, storage_offset: Any = None) -> Any:
+def _as_strided(
+    func: Function, input: Stored, size: object, stride: object, storage_offset: object = None
+) -> Stored:
     if storage_offset is not None and input._copied_from_a_slice:
         raise ValueError(
             "as_strided got a storage_offset, but this STensor is a copy of part of a tensor and "
@@ -72,39 +89,50 @@ def _as_strided(func: Any, input: Any, size: Any, stride: Any, storage_offset: A
     return func(input, size, stride, storage_offset)
 
 
-def _attention(func: Any, *args: Any, **kwargs: Any) -> Any:
-    with sdpa_kernel(SDPBackend.MATH):
-        return _all_lifted(func, *args, **kwargs)
+def _attention(func: Function, query: Tensor, *args: object, **kwargs: object) -> Tensor:
+    """Fused kernels would hide the products from their rules, but none takes five dimensions."""
+    rank = max(x.ndim for x in (query, *args, *kwargs.values()) if isinstance(x, Tensor))
+    if rank > 4 or query.ndim < 2:
+        return func(*mapped(lifted, (query, *args)), **kwargs)
+    padded = lifted(query)[(None,) * (5 - query.ndim)]
+    return func(padded, *mapped(lifted, args), **kwargs).squeeze(tuple(range(5 - rank)))
 
 
-def _recurrent(func: Any, *args: Any, **kwargs: Any) -> Any:
-    """The fused kernels would hide the products from their rules."""
+@shared
+@contextlib.contextmanager
+def _unfused() -> Iterator[None]:
     before = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
     torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = False  # type: ignore[assignment]
     try:
-        return func(*args, **kwargs)
+        yield
     finally:
         torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled = before
 
 
-def _composed_ldexp(func: Any, input: Tensor, other: Tensor, **kwargs: Any) -> Any:
+def _recurrent(func: Function, *args: object, **kwargs: object) -> object:
+    """Here only a switch for the whole process keeps the fused kernels away."""
+    with switched(_unfused()):
+        return func(*args, **kwargs)
+
+
+def _composed_ldexp(func: Function, input: Tensor, other: Tensor, **kwargs: Tensor) -> Tensor:
     """Older torch multiplies by a plain power of two, which would leave the range."""
     exact = other if other.is_floating_point() else other.double()
     power = lifted(exact).exp2().to(torch.result_type(other, 2.0))
     return (Tensor.mul_ if func is Tensor.ldexp_ else torch.mul)(input, power, **kwargs)
 
 
-def _share_memory(func: Any, x: Stored) -> Stored:
+def _share_memory(func: Function, x: Stored) -> Stored:
     x._mantissa.share_memory_()
     x._exponent.share_memory_()
     return x
 
 
-def _refused(func: Any, *args: Any, **kwargs: Any) -> Any:
+def _refused(func: Function, *args: object, **kwargs: object) -> object:
     raise TypeError(f"{func.__name__} reads the memory of plain floats: call .to_array() first")
 
 
-SPECIAL: dict[Any, Any] = {
+SPECIAL: dict[Function, Function] = {
     # These would use the address of the wrapper, which has no memory.
     **dict.fromkeys([Tensor.__dlpack__, Tensor.apply_, Tensor.map_, Tensor.map2_], _refused),
     Tensor.share_memory_: _share_memory,

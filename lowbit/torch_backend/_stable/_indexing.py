@@ -1,4 +1,9 @@
-"""torch's operators that make, view, copy, move or scatter elements."""
+"""torch's operators that make, view, copy, move or scatter elements.
+
+Most need no arithmetic: ``s[index]`` is that same index of the mantissas and of the exponents. A
+scatter that adds does need it. There the operator's own indexing is first run on 0, 1, 2, ..., to
+learn which element each update goes to, and then one rule serves them all.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +11,17 @@ import contextlib
 import functools
 import math
 import operator as python_operator
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Callable
 
 import torch
-from torch.utils._python_dispatch import return_and_correct_aliasing
+from torch import Tensor
 
 from lowbit.stable._numbers import Complex, Number, Real, from_plain, number, rearranged, where
 from lowbit.stable._rules import order, scatters
-from lowbit.torch_backend._stable._pointwise import numbers, scaled
+from lowbit.torch_backend import _internals
+from lowbit.torch_backend._internals import Operator
+from lowbit.torch_backend._stable._pointwise import Operand, mantissas, numbers, scaled
 from lowbit.torch_backend._stable._registry import adapts, axis_of, handles, mapped
 from lowbit.torch_backend._stable._storage import (
     PRECISION,
@@ -33,28 +41,23 @@ from lowbit.torch_backend._tensors import TENSORS
 
 aten = torch.ops.aten
 
-# How the exponents follow a view that is not simply the same view of them.
-_EXPONENT_VIEWS: dict[Any, Any] = {
-    aten.view_as_real.default: unpacked,
-    aten.view_as_complex.default: packed,
-    aten._conj.default: aten.alias.default,
-    aten._neg_view.default: aten.alias.default,
+# The views of the mantissas and of the exponents, where those are not simply the same view.
+_UNLIKE_VIEWS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
+    "view_as_real.default": (aten.view_as_real.default, unpacked),
+    "view_as_complex.default": (aten.view_as_complex.default, packed),
+    "_conj.default": (aten.alias.default, aten.alias.default),
+    "_neg_view.default": (aten.alias.default, aten.alias.default),
 }
 
 
-def view(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    x, *rest = args
+@handles("_unsafe_view unsafe_split unsafe_split_with_sizes")
+def view(operator: Operator, x: Tensor, /, *rest: object, **kwargs: object) -> object:
     if not isinstance(x, Stored):
         return NotImplemented
-    conj, neg = x.is_conj(), x.is_neg()
-    if operator in _EXPONENT_VIEWS:
-        conj ^= operator is aten._conj.default
-        neg ^= operator is aten._neg_view.default
-        follow = _EXPONENT_VIEWS[operator]
-        m = (follow if follow is aten.alias.default else operator)(x._mantissa)
-        e = follow(x._exponent)
-    else:
-        m, e = operator(x._mantissa, *rest, **kwargs), operator(x._exponent, *rest, **kwargs)
+    name = operator.__name__
+    conj, neg = x.is_conj() ^ (name == "_conj.default"), x.is_neg() ^ (name == "_neg_view.default")
+    of_mantissas, of_exponents = _UNLIKE_VIEWS.get(name, (operator, operator))
+    m, e = of_mantissas(x._mantissa, *rest, **kwargs), of_exponents(x._exponent, *rest, **kwargs)
     several = isinstance(m, (list, tuple))
     # Even in inference mode, a view shares the version counter of a base that has one.
     counted = torch.is_inference_mode_enabled() and not x.is_inference()
@@ -64,42 +67,42 @@ def view(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = views if several else views[0]
     if is_readable(x._mantissa):
         return result
-    return return_and_correct_aliasing(operator, args, kwargs, result)
-
-
-handles("_unsafe_view unsafe_split unsafe_split_with_sizes")(view)
+    return _internals.correct_aliasing(operator, (x, *rest), kwargs, result)
 
 
 @handles("view.dtype")
-def _view_bits(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if args[1] is args[0].dtype:
-        return view(aten.alias.default, args[:1], {})
+def _view_bits(operator: Operator, x: Stored, dtype: torch.dtype) -> object:
+    if dtype is x.dtype:
+        return view(aten.alias.default, x)
     raise TypeError("view(dtype) reads the bits of plain floats: call .to_array() first")
 
 
-def rebind(x: Any, m: torch.Tensor, e: torch.Tensor) -> Any:
+def rebind(x: Stored, m: Tensor, e: Tensor) -> Stored:
     """Gives the STensor `x` other contents, of any shape."""
     x._mantissa, x._exponent, x._stable_dims = m, e, ()
-    with torch._C._DisableTorchDispatch():
-        meta = torch._C._meta_in_tls_dispatch_include()
-        torch._C._set_meta_in_tls_dispatch_include(True)
+    with _internals.no_dispatch():
+        meta = _internals.meta_is_included()
+        _internals.include_meta(True)
         try:
             storage = wrap(m, e).untyped_storage()
             aten.set_.source_Storage_storage_offset(
                 x, storage, m.storage_offset(), m.shape, m.stride()
             )
         finally:
-            torch._C._set_meta_in_tls_dispatch_include(meta)
+            _internals.include_meta(meta)
     return x
 
 
-def view_in_place(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    x = args[0]
+def view_in_place(operator: Operator, x: Tensor, /, *rest: object, **kwargs: object) -> Stored:
+    if (
+        isinstance(x, Stored)
+        and operator is aten.set_.source_Tensor
+        and isinstance(rest[0], Stored)
+    ):
+        return rebind(x, rest[0]._mantissa.detach(), rest[0]._exponent.detach())
     if not isinstance(x, Stored) or operator.overloadpacket is aten.set_:
-        if operator is aten.set_.source_Tensor and all(isinstance(y, Stored) for y in args):
-            return rebind(x, args[1]._mantissa.detach(), args[1]._exponent.detach())
         raise TypeError(f"{operator} cannot share memory between an STensor and plain floats")
-    rest = mapped(lambda y: y._mantissa if isinstance(y, Stored) else y, args[1:])
+    rest = mantissas(rest)
     before = x._mantissa.untyped_storage().nbytes() // x._mantissa.element_size()
     m, e = (operator(aten.alias(part), *rest, **kwargs) for part in (x._mantissa, x._exponent))
     after = m.untyped_storage().nbytes() // m.element_size()
@@ -110,25 +113,19 @@ def view_in_place(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return rebind(x, m, e)
 
 
-def _like(target: Any, source: torch.Tensor) -> Any:
+def _like(target: Stored, source: Tensor) -> Stored:
     """`source` as an STensor whose parts can be copied to those of `target`."""
     if target.is_conj() or target.is_neg():
         value = to_number(converted(source, target.dtype))
         value = value.conj() if target.is_conj() else value
         return from_number(-value if target.is_neg() else value, PRECISION[target.dtype])
-    same = isinstance(source, Stored) and source.dtype is target.dtype
-    ready = same and not source.is_conj() and not source.is_neg()
-    return source if ready else converted(source, target.dtype)
+    if not isinstance(source, Stored) or source.is_conj() or source.is_neg():
+        return converted(source, target.dtype)
+    return source if source.dtype is target.dtype else converted(source, target.dtype)
 
 
-def plain_write_error(operator: Any, dtype: torch.dtype) -> OverflowError:
-    return OverflowError(
-        f"{operator} writes to a plain tensor, and some values do not fit its {dtype}: make the "
-        "target an STensor, or write .to_array() to accept inf and 0"
-    )
-
-
-def write(operator: Any, target: Any, source: Any) -> Any:
+@handles("copy_")
+def write(operator: Operator, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
     if isinstance(target, Stored):
         source = _like(target, source)
         target._mantissa.copy_(source._mantissa)
@@ -136,25 +133,24 @@ def write(operator: Any, target: Any, source: Any) -> Any:
     elif not isinstance(source, Stored):
         target.copy_(source)
     elif target.dtype in PRECISION:
-        target.copy_(
-            fitted(to_number(source), target.dtype, plain_write_error(operator, target.dtype))
+        error = OverflowError(
+            f"{operator} writes to a plain tensor, and some values do not fit its {target.dtype}: "
+            "make the target an STensor, or write .to_array() to accept inf and 0"
         )
+        target.copy_(fitted(to_number(source), target.dtype, error))
     else:
         target.copy_(source.to(target.dtype))
     return target
 
 
-handles("copy_")(lambda operator, args, kwargs: write(operator, *args[:2]))
-
-
-@handles("copy")
-def _copy(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return write(operator, torch.empty_like(args[0]), args[1])
+handles("copy")(lambda operator, x, *rest: write(operator, torch.empty_like(x), *rest))
+handles("zero")(lambda operator, x: torch.zeros_like(x))
 
 
 @handles("index_put_ _index_put_impl_")
-def _index_put_(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    target, indices, values, *flags = args
+def _index_put_(
+    operator: Operator, target: Tensor, indices: object, values: Tensor, *flags: bool
+) -> Tensor:
     if any(flags[:1]) or not isinstance(target, Stored):
         return write(operator, target, aten.index_put(target, indices, values, *flags[:1]))
     values = _like(target, values)
@@ -164,11 +160,10 @@ def _index_put_(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 @handles("_to_copy clone")
-def _to_copy(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    x, options = args[0], dict(kwargs)
+def _to_copy(operator: Operator, x: Stored, **options: Any) -> Tensor:
     dtype = options.pop("dtype", None) or x.dtype
     if dtype is torch.bool:
-        return operator(x._mantissa, **kwargs)
+        return operator(x._mantissa, dtype=dtype, **options)
     if dtype not in PRECISION:
         return NotImplemented
     if dtype is not x.dtype or x.is_conj() or x.is_neg():
@@ -180,9 +175,9 @@ def _to_copy(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     "empty_like zeros_like ones_like new_empty new_empty_strided new_zeros new_ones rand_like "
     "randn_like randint_like.default randint_like.low_dtype"
 )
-def _made_like(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    made = operator(args[0]._mantissa, *args[1:], **kwargs)
-    if not is_float(made):
+def _made_like(operator: Operator, x: Stored, *args: object, **kwargs: object) -> Tensor:
+    made: Tensor = operator(x._mantissa, *args, **kwargs)
+    if made.dtype not in PRECISION:
         return made
     if "empty" in operator.__name__:
         made.zero_()
@@ -194,24 +189,22 @@ def _made_like(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 
 @handles("_new_zeros_with_same_feature_meta")
-def _room_for_tangents(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    m = operator(*(x._mantissa if isinstance(x, Stored) else x for x in args), **kwargs)
+def _room_for_tangents(operator: Operator, *args: Tensor, **kwargs: int) -> Tensor:
+    m = operator(*mantissas(args), **kwargs)
     whole = m.as_strided((m.untyped_storage().nbytes() // m.element_size(),), (1,), 0)
     return converted(whole, m.dtype).as_strided(m.shape, m.stride(), m.storage_offset())
 
 
 @handles("full_like new_full")
-def _filled(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    dtype = kwargs.get("dtype") or args[0].dtype
-    if dtype not in PRECISION:
-        return operator(args[0]._mantissa, *args[1:], **kwargs)
-    return _made_like(operator, (*args[:-1], 0), kwargs).fill_(args[-1])
+def _filled(operator: Operator, x: Stored, *args: Any, **kwargs: object) -> Tensor:
+    if (kwargs.get("dtype") or x.dtype) not in PRECISION:
+        return operator(x._mantissa, *args, **kwargs)
+    return _made_like(operator, x, *args[:-1], 0, **kwargs).fill_(args[-1])
 
 
 @handles("fill")
-def _fill(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    x, value = args
-    if not isinstance(value, torch.Tensor):
+def _fill(operator: Operator, x: Tensor, value: Tensor | complex) -> Stored:
+    if not isinstance(value, Tensor):
         value = from_number(number(value, to_number(x)), PRECISION[x.dtype])
     elif value.ndim:
         raise RuntimeError(f"fill_ takes a value of 0 dimensions, got one of {value.ndim}")
@@ -220,15 +213,12 @@ def _fill(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return converted(value.to(x.device).expand(x.shape), x.dtype)
 
 
-handles("zero")(lambda operator, args, kwargs: torch.zeros_like(args[0]))
-
-
-def _moved(fills: bool, operator: Any, *args: Any, **kwargs: Any) -> Any:
+def _moved(fills: bool, operator: Operator, *args: object, **kwargs: object) -> Any:
     """Runs the operator on the mantissas, and again on the exponents."""
-    operands: list[Any] = []
+    operands: list[Number] = []
     mapped(lambda x: operands.append(x) if isinstance(x, (Real, Complex)) else None, args)
 
-    def move(*parts: Any) -> Any:
+    def move(*parts: Tensor) -> Any:
         rest = iter(parts)
         arguments = mapped(lambda x: next(rest) if isinstance(x, (Real, Complex)) else x, args)
         return operator(*arguments, **kwargs)
@@ -257,27 +247,29 @@ adapts("as_strided_scatter", complex=False, with_operator=True)(functools.partia
 
 
 @adapts("cat stack block_diag", with_operator=True)
-def _joined(operator: Any, operands: Any, *args: Any) -> Any:
+def _joined(operator: Operator, operands: Sequence[Operand], *args: int) -> Number:
     return _moved(operator is aten.block_diag.default, operator, numbers(*operands), *args)
 
 
 @adapts("constant_pad_nd", with_operator=True)
-def _pad(operator: Any, x: Number, pad: Any, value: Any = 0) -> Any:
+def _pad(operator: Operator, x: Number, pad: Sequence[int], value: complex = 0) -> Number:
     padded = _moved(True, operator, x, pad)
     if value == 0:
         return padded
     return where(operator(torch.ones_like(x.real.mantissa, dtype=torch.bool), pad), padded, value)
 
 
-@adapts("index_fill")
-def _index_fill(x: Any, dim: int, index: Any, value: Any) -> Any:
-    if not isinstance(x, (Real, Complex)):
+@adapts("index_fill scatter.value", with_operator=True)
+def _fill_some(
+    operator: Operator, x: Number | Tensor, dim: int, index: Tensor, value: Operand
+) -> Number:
+    if isinstance(x, Tensor):
         return NotImplemented
     unmarked = torch.zeros_like(x.real.mantissa, dtype=torch.bool)
-    return where(unmarked.index_fill(dim, index, True), value, x)
+    return where(operator.overloadpacket(unmarked, dim, index, True), value, x)
 
 
-_COMBINE: dict[str, Any] = {
+_COMBINE: dict[str, Callable[..., Number]] = {
     "prod": python_operator.mul,
     "multiply": python_operator.mul,
     "amax": order.maximum,
@@ -286,11 +278,13 @@ _COMBINE: dict[str, Any] = {
 _IDENTITY = {"prod": 1, "amax": -math.inf, "amin": math.inf}
 
 
-def _places(x: Number) -> torch.Tensor:
+def _places(x: Number) -> Tensor:
     return TENSORS._arange(math.prod(x.shape), x.real.mantissa).view(x.shape)
 
 
-def _scatter(x: Number, places: Any, updates: Any, reduce: str, include_self: bool = True) -> Any:
+def _scatter(
+    x: Number, places: Tensor, updates: Operand, reduce: str, include_self: bool = True
+) -> Number:
     """Each of `updates` goes to the element of `x` that its entry of `places` numbers."""
     index, flat = places.reshape(-1), x.reshape((math.prod(x.shape),))
     updates = number(updates, x).broadcast_to(places.shape).reshape(index.shape)
@@ -310,8 +304,13 @@ def _scatter(x: Number, places: Any, updates: Any, reduce: str, include_self: bo
 
 @adapts("scatter_add scatter_reduce scatter.reduce scatter.value_reduce")
 def _scatter_along(
-    x: Number, dim: int, index: Any, source: Any, reduce: str = "sum", include_self: bool = True
-) -> Any:
+    x: Number,
+    dim: int,
+    index: Tensor,
+    source: Operand,
+    reduce: str = "sum",
+    include_self: bool = True,
+) -> Number:
     if index.numel() == 0:
         return x
     if isinstance(source, (Real, Complex)) and source.ndim:
@@ -320,16 +319,10 @@ def _scatter_along(
     return _scatter(x, _places(x).gather(dim, index), source, reduce, include_self)
 
 
-@adapts("scatter.value")
-def _scatter_value(x: Number, dim: int, index: Any, value: Any) -> Any:
-    unmarked = torch.zeros_like(x.real.mantissa, dtype=torch.bool)
-    return where(unmarked.scatter(dim, index, True), value, x)
-
-
 @adapts("index_add index_reduce")
 def _index_add(
-    x: Number, dim: int, index: Any, source: Number, reduce: str = "sum", **options: Any
-) -> Any:
+    x: Number, dim: int, index: Tensor, source: Number, reduce: str = "sum", **options: Any
+) -> Number:
     places = _places(x).reshape(x.shape or (1,)).index_select(axis_of(dim, x.ndim), index)
     if (source.shape or (1,)) != places.shape:
         raise RuntimeError(f"source must have the shape {tuple(places.shape)}, got {source.shape}")
@@ -337,7 +330,13 @@ def _index_add(
 
 
 @adapts("index_put _unsafe_index_put", with_operator=True)
-def _index_put(operator: Any, x: Any, indices: Any, values: Any, accumulate: bool = False) -> Any:
+def _index_put(
+    operator: Operator,
+    x: Number | Tensor,
+    indices: object,
+    values: Operand,
+    accumulate: bool = False,
+) -> Number:
     if not isinstance(x, (Real, Complex)):
         return NotImplemented
     if not accumulate:
@@ -349,14 +348,16 @@ def _index_put(operator: Any, x: Any, indices: Any, values: Any, accumulate: boo
 
 
 @adapts("put", with_operator=True)
-def _put(operator: Any, x: Number, index: Any, source: Number, accumulate: bool = False) -> Any:
+def _put(
+    operator: Operator, x: Number, index: Tensor, source: Number, accumulate: bool = False
+) -> Number:
     if not accumulate:
         return _moved(False, operator, x, index, source)
     return _scatter(x, _places(x).take(index), source.reshape(index.shape), "sum")
 
 
 @adapts("max_pool2d_with_indices_backward")
-def _max_pool_backward(grad: Number, x: Number, *settings: Any) -> Any:
+def _max_pool_backward(grad: Number, x: Number, *settings: Any) -> Number:
     index = settings[-1].flatten(-2)
     zeros = from_plain(TENSORS, torch.zeros_like(x.real.mantissa).flatten(-2))
     return _scatter_along(zeros, -1, index, grad.reshape(index.shape)).reshape(x.shape)

@@ -3,25 +3,29 @@
 from __future__ import annotations
 
 import functools
-import math
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Callable, Union
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
+from torch import Tensor
 
 from lowbit.stable._numbers import Complex, Number, Real, exponents, where
 from lowbit.stable._portable import ZERO_EXPONENT
 from lowbit.stable._rules import factorisations, products, reductions
 from lowbit.stable._rules.products import Window
+from lowbit.torch_backend import _internals
+from lowbit.torch_backend._internals import Operator
 from lowbit.torch_backend._stable._pointwise import scaled
 from lowbit.torch_backend._stable._registry import adapts, run_plainly
 from lowbit.torch_backend._tensors import TENSORS
 
 aten = torch.ops.aten
+Results = Sequence[Union[Number, Tensor]]
+Plainly = Callable[[Tensor], Any]  # An operator on plain floats, with its other arguments bound.
 
 
-def _product(ranks: tuple[int, int], a: Any, b: Any) -> Any:
-    if not all(isinstance(x, (Real, Complex)) for x in (a, b)):
+def _product(ranks: tuple[int, int], a: Number | Tensor, b: Number | Tensor) -> Number:
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
         raise RuntimeError("a product needs floats on both sides, got an STensor and integers")
     if (a.ndim, b.ndim) != ranks or a.shape[-1] != b.shape[max(-2, -b.ndim)]:
         raise RuntimeError(f"shapes {a.shape} and {b.shape} cannot be multiplied")
@@ -29,49 +33,57 @@ def _product(ranks: tuple[int, int], a: Any, b: Any) -> Any:
     return result.reshape(a.shape[:-1]) if b.ndim == 1 else result
 
 
-def _added(product: Any, x: Any, a: Any, b: Any, beta: Any = 1, alpha: Any = 1) -> Any:
-    result = scaled(product(a, b), alpha)
+def _added(
+    product: Callable[..., Number],
+    x: Number,
+    *factors: Number,
+    beta: complex = 1,
+    alpha: complex = 1,
+) -> Number:
+    result = scaled(product(*factors), alpha)
     x = x.broadcast_to(result.shape)
     return result if beta == 0 else result + scaled(x, beta)
 
 
-_mm, _bmm, _mv, _dot = (functools.partial(_product, n) for n in ((2, 2), (3, 3), (2, 1), (1, 1)))
-_PRODUCTS: dict[str, Any] = {
-    "mm": _mm,
-    "bmm": _bmm,
-    "mv": _mv,
-    "dot": _dot,
-    "vdot": lambda a, b: _dot(a.conj(), b),
-    "addmm": functools.partial(_added, _mm),
-    "baddbmm": functools.partial(_added, _bmm),
-    "addmv": functools.partial(_added, _mv),
-    "addbmm": functools.partial(
-        _added, lambda a, b: products.contract(a, b, ((0, 2), (0, 1)), ((), ()))
-    ),
-}
-for _name, _adapter in _PRODUCTS.items():
-    adapts(f"{_name}.default")(_adapter)
+_mm = adapts("mm.default")(functools.partial(_product, (2, 2)))
+_bmm = adapts("bmm.default")(functools.partial(_product, (3, 3)))
+_mv = adapts("mv.default")(functools.partial(_product, (2, 1)))
+_dot = adapts("dot.default")(functools.partial(_product, (1, 1)))
+adapts("vdot.default")(lambda a, b: _dot(a.conj(), b))
+adapts("addmm.default")(functools.partial(_added, _mm))
+adapts("baddbmm.default")(functools.partial(_added, _bmm))
+adapts("addmv.default")(functools.partial(_added, _mv))
+adapts("addbmm.default")(
+    functools.partial(_added, lambda a, b: products.contract(a, b, ((0, 2), (0, 1)), ((), ())))
+)
 
 
 @adapts("trace")
-def _trace(x: Number) -> Any:
+def _trace(x: Number) -> Number:
     if x.ndim != 2:
         return NotImplemented
     return reductions.total(factorisations.diagonal(x), (0,))[0]
 
 
-def _per_axis(values: Any, rank: int) -> list[int]:
+def _per_axis(values: Sequence[int], rank: int) -> list[int]:
     return list(values) * (rank if len(values) == 1 else 1)
 
 
-def _swap_channels(x: Number, groups: int) -> Any:
+def _swap_channels(x: Number, groups: int) -> Number:
     """From (groups * a, b, ...) to (groups * b, a, ...)."""
     first, second, *rest = x.shape
     moved = x.reshape((groups, first // groups, second, *rest)).moveaxis(1, 2)
     return moved.reshape((groups * second, first // groups, *rest))
 
 
-def _convolve(x: Any, weight: Any, settings: Any, transposed: bool, extra: Any, groups: int) -> Any:
+def _convolve(
+    x: Number,
+    weight: Number,
+    settings: Sequence[list[int]],
+    transposed: bool,
+    extra: list[int],
+    groups: int,
+) -> Number:
     sizes = weight.shape[2:]
     strides, paddings, dilations, extra = (_per_axis(v, len(sizes)) for v in (*settings, extra))
     if not transposed:
@@ -84,24 +96,24 @@ def _convolve(x: Any, weight: Any, settings: Any, transposed: bool, extra: Any, 
     return products.convolve(x, flipped, windows, groups)
 
 
-@adapts("convolution", with_operator=True)
-def _convolution(operator: Any, x: Number, weight: Number, bias: Any, *settings: Any) -> Any:
-    if 0 in (*x.shape, *weight.shape):
-        return NotImplemented
+@adapts("convolution", empty=False, with_operator=True)
+def _convolution(
+    operator: Operator, x: Number, weight: Number, bias: Number | None, *settings: Any
+) -> Number:
     shapes = (y and y.real.mantissa.to("meta") for y in (x, weight, bias))
     operator(*shapes, *settings)  # Checks the arguments.
     result = _convolve(x, weight, settings[:3], *settings[3:])
     return result if bias is None else result + bias.reshape((-1,) + (1,) * (x.ndim - 2))
 
 
-@adapts("convolution_backward")
-def _convolution_backward(grad: Any, x: Any, weight: Any, bias_sizes: Any, *settings: Any) -> Any:
-    if 0 in (*x.shape, *weight.shape):
-        return NotImplemented
+@adapts("convolution_backward", empty=False)
+def _convolution_backward(
+    grad: Number, x: Number, weight: Number, bias_sizes: object, *settings: Any
+) -> object:
     *slide, transposed, _, groups, wanted = settings
     sizes, rank = weight.shape[2:], weight.ndim - 2
     strides, paddings, dilations = (_per_axis(values, rank) for values in slide)
-    results: list[Any] = [None] * 3
+    results: list[Number | None] = [None] * 3
     if wanted[0]:
         axes = zip(x.shape[2:], sizes, strides, paddings, dilations)
         unread = [(n + 2 * p - d * (size - 1) - 1) % s for n, size, s, p, d in axes]
@@ -118,75 +130,77 @@ def _convolution_backward(grad: Any, x: Any, weight: Any, bias_sizes: Any, *sett
     return tuple(results)
 
 
-def _is_square(a: Any) -> bool:
-    """If not, or if it is empty, torch's own operator is left to answer or to complain."""
-    return a.ndim >= 2 and a.shape[-1] == a.shape[-2] and 0 not in a.shape
+def _is_square(a: Number) -> bool:
+    """If not, torch's own operator is left to answer or to complain."""
+    return a.ndim >= 2 and a.shape[-1] == a.shape[-2]
 
 
-def _first_zero(factors: Number) -> torch.Tensor:
+def _first_zero(factors: Number) -> Tensor:
     """LAPACK's `info`."""
     zeros = exponents(factorisations.diagonal(factors)) == ZERO_EXPONENT
     return torch.where(zeros.any(-1), zeros.int().argmax(-1) + 1, 0).int()
 
 
 @functools.cache
-def _factors_the_transpose(operator: Any) -> bool:
+def _factors_the_transpose(operator: Operator) -> bool:
     """Whether this torch does so for a contiguous real matrix, as its backward then expects."""
-    with _disable_current_modes():
+    with _internals.no_dispatch():
         a = torch.tensor([[2.0, 0.0], [1.0, 2.0]], dtype=torch.float64, device="cpu")
-        results = operator(a, a) if operator is aten._linalg_solve_ex.default else operator(a)
+        results = operator(a, a) if "solve" in operator.__name__ else operator(a)
         return bool(next(x for x in results[1:] if x.ndim == 2)[0, 1] != 0)
 
 
-def _lu(operator: Any, a: Number) -> tuple[Any, Any, Any, bool]:
+def _lu(operator: Operator, a: Number) -> tuple[Number, Tensor, Tensor, bool]:
     transposed = (
         isinstance(a, Real) and a.mantissa.is_contiguous() and _factors_the_transpose(operator)
     )
     return (*factorisations.lu(a.transposed if transposed else a), transposed)
 
 
-@adapts("_linalg_det _linalg_slogdet", with_operator=True)
-def _det(operator: Any, a: Number) -> Any:
+@adapts("_linalg_det _linalg_slogdet", empty=False, with_operator=True)
+def _det(operator: Operator, a: Number) -> Results:
     if not _is_square(a):
         return NotImplemented
     factors, pivots, _, _ = _lu(operator, a)
-    if operator is aten._linalg_det.default:
+    if "slogdet" not in operator.__name__:
         return factorisations.determinant(factors, pivots), factors, (pivots + 1).int()
     return (*factorisations.slogdet(factors, pivots), factors, (pivots + 1).int())
 
 
-def _checked(info: torch.Tensor, name: str, check_errors: bool) -> torch.Tensor:
+def _checked(info: Tensor, name: str, check_errors: bool) -> Tensor:
     if check_errors:
-        aten._linalg_check_errors(info, name, is_matrix=info.ndim == 0)
+        _internals.check_lapack_info(info, name, is_matrix=info.ndim == 0)
     return info
 
 
-@adapts("linalg_lu_factor_ex")
-def _lu_factor(a: Number, pivot: bool = True, check_errors: bool = False) -> Any:
-    if not pivot or a.ndim < 2 or 0 in a.shape:
+@adapts("linalg_lu_factor_ex", empty=False)
+def _lu_factor(a: Number, pivot: bool = True, check_errors: bool = False) -> Results:
+    if not pivot or a.ndim < 2:
         return NotImplemented
     factors, pivots, _ = factorisations.lu(a)
     info = _checked(_first_zero(factors), "torch.linalg.lu_factor_ex", check_errors)
     return factors, (pivots + 1).int(), info
 
 
-def _same_batch(a: Number, b: Number) -> tuple[Any, Any]:
+def _same_batch(a: Number, b: Number) -> tuple[Number, Number]:
     if b.ndim < 2 or a.shape[-1] != b.shape[-2]:
         raise RuntimeError(f"Incompatible shapes of A and B: {a.shape} and {b.shape}")
     batch = torch.broadcast_shapes(a.shape[:-2], b.shape[:-2])
     return a.broadcast_to((*batch, *a.shape[-2:])), b.broadcast_to((*batch, *b.shape[-2:]))
 
 
-def _solved(factors: Number, order: Any, b: Number, left: bool, transposed: bool) -> Any:
+def _solved(factors: Number, order: Tensor, b: Number, left: bool, transposed: bool) -> Number:
     factors, b = _same_batch(factors, b if left else b.transposed)
     x = factorisations.solve_factored(factors, order.expand(b.shape[:-1]), b, transposed == left)
     return x if left else x.transposed
 
 
-@adapts("_linalg_solve_ex", with_operator=True)
-def _solve(operator: Any, a: Number, b: Any, left: bool = True, check_errors: bool = False) -> Any:
+@adapts("_linalg_solve_ex", empty=False, with_operator=True)
+def _solve(
+    operator: Operator, a: Number, b: Number, left: bool = True, check_errors: bool = False
+) -> Results:
     vector = b.ndim == 1 or b.shape == a.shape[:-1]
-    if not _is_square(a) or 0 in b.shape or (vector and not left):
+    if not _is_square(a) or (vector and not left):
         return NotImplemented
     factors, pivots, order, transposed = _lu(operator, a)
     info = _checked(_first_zero(factors), "torch.linalg.solve_ex", check_errors)
@@ -196,8 +210,8 @@ def _solve(operator: Any, a: Number, b: Any, left: bool = True, check_errors: bo
     return x[..., 0] if vector else x, factors, (pivots + 1).int(), info
 
 
-@adapts("linalg_inv_ex")
-def _inv(a: Number, check_errors: bool = False) -> Any:
+@adapts("linalg_inv_ex", empty=False)
+def _inv(a: Number, check_errors: bool = False) -> Results:
     if not _is_square(a):
         return NotImplemented
     factors, _, order = factorisations.lu(a)
@@ -207,20 +221,22 @@ def _inv(a: Number, check_errors: bool = False) -> Any:
     return _solved(factors, order, identity, True, False), info
 
 
-@adapts("linalg_lu_solve")
-def _lu_solve(factors: Any, pivots: Any, b: Any, left: bool = True, adjoint: bool = False) -> Any:
-    if not _is_square(factors) or 0 in b.shape:
+@adapts("linalg_lu_solve", empty=False)
+def _lu_solve(
+    factors: Number, pivots: Tensor, b: Number, left: bool = True, adjoint: bool = False
+) -> Number:
+    if not _is_square(factors):
         return NotImplemented
     permutation = aten.lu_unpack(factors.real.mantissa, pivots, False, True)[0]
     factors = factors.conj() if adjoint else factors
     return _solved(factors, permutation.argmax(-2), b, left, adjoint)
 
 
-@adapts("linalg_solve_triangular")
+@adapts("linalg_solve_triangular", empty=False)
 def _solve_triangular(
     a: Number, b: Number, upper: bool, left: bool = True, unitriangular: bool = False
-) -> Any:
-    if not _is_square(a) or 0 in b.shape:
+) -> Number:
+    if not _is_square(a):
         return NotImplemented
     a, b = _same_batch(a, b) if left else _same_batch(a.transposed, b.transposed)
     x = factorisations.solve_triangular(a, b, upper != left, unitriangular)
@@ -228,7 +244,7 @@ def _solve_triangular(
 
 
 @adapts("lu_unpack", with_operator=True)
-def _lu_unpack(operator: Any, factors: Number, pivots: Any, *flags: bool) -> Any:
+def _lu_unpack(operator: Operator, factors: Number, pivots: Tensor, *flags: bool) -> Results:
     if flags[:1] == (False,) or factors.ndim < 2:
         return NotImplemented
     permutation = Real(TENSORS, operator(factors.real.mantissa, pivots, *flags)[0])
@@ -241,36 +257,31 @@ def _lu_unpack(operator: Any, factors: Number, pivots: Any, *flags: bool) -> Any
     return permutation, lower, upper
 
 
-def _factorises(names: str) -> Any:
-    """Enters a function of a matrix, the operator's other arguments, and the operator bound."""
-
-    def enter(adapter: Any) -> Any:
-        @adapts(names, with_operator=True)
-        def _(operator: Any, a: Number, *args: Any, **kwargs: Any) -> Any:
-            if a.ndim < 2 or math.prod(a.shape) == 0:
-                return NotImplemented
-
-            def run(x: torch.Tensor) -> Any:
-                return run_plainly(operator, x, *args, **kwargs)
-
-            return tuple(adapter(run, a, *args, **kwargs))
-
-    return enter
+def _factorised(
+    rule: Callable[..., Results], operator: Operator, a: Number, *args: object, **kwargs: object
+) -> Results:
+    if a.ndim < 2:
+        return NotImplemented
+    return tuple(rule(lambda x: run_plainly(operator, x, *args, **kwargs), a, *args, **kwargs))
 
 
-_factorises("linalg_qr")(lambda run, a, *_: factorisations.qr(run, a))
-_factorises("_linalg_svd")(lambda run, a, *_, **__: factorisations.spectral(run, a, 1, 3))
-_factorises("linalg_eig")(lambda run, a: factorisations.spectral(run, a, 0, 2))
-
-
-@_factorises("_linalg_eigh")
-def _eigh(run: Any, a: Number, half: str = "L", *_: Any) -> Any:
+def _eigh(run: Plainly, a: Number, half: str = "L", *_: object) -> Results:
     a = factorisations.triangle(a, half.upper() == "U") if _is_square(a) else a
     return factorisations.spectral(run, a, 0, 2)
 
 
-@_factorises("linalg_cholesky_ex")
-def _cholesky(run: Any, a: Number, upper: bool = False, **_: Any) -> Any:
+def _cholesky(run: Plainly, a: Number, upper: bool = False, **_: object) -> Results:
     if not _is_square(a):
         run(a.real.mantissa)  # Raises torch's error.
     return factorisations.cholesky(run, factorisations.triangle(a, upper), upper)
+
+
+_FACTORISATIONS: dict[str, Callable[..., Results]] = {
+    "linalg_qr": lambda run, a, *_: factorisations.qr(run, a),
+    "_linalg_svd": lambda run, a, *_, **__: factorisations.spectral(run, a, 1, 3),
+    "linalg_eig": lambda run, a: factorisations.spectral(run, a, 0, 2),
+    "_linalg_eigh": _eigh,
+    "linalg_cholesky_ex": _cholesky,
+}
+for _name, _rule in _FACTORISATIONS.items():
+    adapts(_name, empty=False, with_operator=True)(functools.partial(_factorised, _rule))

@@ -1,14 +1,23 @@
-"""Finds what to do for each of torch's operators: a rule, another form of one, or plain floats."""
+"""Finds what to do for each of torch's operators: a rule, another form of one, or plain floats.
+
+``s.exp()`` has a rule. ``s.exp_()`` and ``torch.exp(s, out=t)`` have none of their own, so they run
+that of `exp` and store its result. ``torch.special.bessel_j0(s)`` has no rule in any form: it runs
+on float64 if every value fits that, and otherwise is an error, or NaN in traced code.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from lowbit.stable._errors import ExponentOverflow, exponent_overflow, no_rule
+from lowbit.torch_backend import _internals
+from lowbit.torch_backend._internals import Operator
 from lowbit.torch_backend._stable import _indexing, _linalg, _pointwise, _reductions, _shortcuts  # noqa: F401
 from lowbit.torch_backend._stable._registry import (
     HANDLERS,
@@ -35,89 +44,66 @@ from lowbit.torch_backend._tensors import TENSORS
 
 aten = torch.ops.aten
 
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # Their results depend on the dtype, or they have no float64 kernel.
-_DTYPE_BOUND = frozenset(
-    [
-        "nextafter",
-        "linalg_pinv",
-        "linalg_lstsq",
-        "histc",
-        "histogram",
-        "_histogramdd_bin_edges",
-        "nan_to_num",
-        "_histogramdd_from_bin_cts",
-        "_histogramdd_from_bin_tensors",
-        "mkldnn_rnn_layer",
-        "hash_tensor",
-        "mkldnn_rnn_layer_backward",
-        "fake_quantize_per_tensor_affine_cachemask",
-        "quantize_per_tensor",
-        "fake_quantize_per_channel_affine_cachemask",
-        "_ctc_loss",
-        "_ctc_loss_backward",
-    ]
+_DTYPE_BOUND = _names(
+    "nextafter nan_to_num linalg_pinv linalg_lstsq hash_tensor histc histogram "
+    "_histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors "
+    "mkldnn_rnn_layer mkldnn_rnn_layer_backward _ctc_loss _ctc_loss_backward quantize_per_tensor "
+    "fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask"
 )
 # For an infinite order they look for the difference that equals the rounded distance.
-_FIND_THEIR_RESULT = frozenset(["_cdist_backward", "_pdist_backward"])
+_FIND_THEIR_RESULT = _names("_cdist_backward _pdist_backward")
 # They overwrite all of their first argument.
-_DRAWS = frozenset(
-    [
-        "uniform_",
-        "normal_",
-        "bernoulli_",
-        "random_",
-        "exponential_",
-        "cauchy_",
-        "geometric_",
-        "log_normal_",
-    ]
-)
+_DRAWS = _names("uniform_ normal_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_")
 # What autograd does with a leaf's gradient.
 _ACCUMULATING = {aten.detach.default, aten.clone.default, aten.new_empty_strided.default}
 _ACCUMULATING |= {aten.add.Tensor, aten.add_.Tensor, aten.copy_.default}
 
 
-def _name(operator: Any) -> str:
+def _name(operator: Operator) -> str:
     return operator.overloadpacket.__name__
 
 
-def _is_scalar(x: Any) -> bool:
-    return isinstance(x, float)
+def _written(operator: Operator) -> list[torch.Argument]:
+    arguments = _internals.schema_of(operator).arguments
+    return [a for a in arguments if a.alias_info and a.alias_info.is_write]
 
 
-def _written(operator: Any) -> list[Any]:
-    return [a for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
-
-
-def _targets(operator: Any, args: Any, kwargs: dict[str, Any]) -> list[Any]:
-    given = {**dict(zip((a.name for a in operator._schema.arguments), args)), **kwargs}
-    names = [a.name for a in _written(operator)]
+def _targets(operator: Operator, args: Sequence[object], kwargs: dict[str, object]) -> list[Tensor]:
+    names = (a.name for a in _internals.schema_of(operator).arguments)
+    given = dict(zip(names, args), **kwargs)
+    written = [a.name for a in _written(operator)]
     if _name(operator) == "native_batch_norm" and given["training"]:  # Its schema does not say.
-        names += ["running_mean", "running_var"]
-    return [given.get(name) for name in names]
+        written += ["running_mean", "running_var"]
+    return float_tensors(map(given.get, written))
 
 
-def on_plain_floats(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def on_plain_floats(operator: Operator, /, *args: object, **kwargs: Any) -> object:
     """For an operator without a scale rule."""
     floats = float_tensors((*args, *kwargs.values()))
-    targets = float_tensors(_targets(operator, args, kwargs))
-    asked = kwargs.get("dtype")
+    targets = _targets(operator, args, kwargs)
+    asked, scalars = kwargs.get("dtype"), (x for x in args if isinstance(x, float))
     widen = (
         operator.namespace == "aten"
         and _name(operator) not in _DTYPE_BOUND
-        and not (_name(operator) in _FIND_THEIR_RESULT and math.inf in filter(_is_scalar, args))
+        and not (_name(operator) in _FIND_THEIR_RESULT and math.inf in scalars)
         and torch.Tag.nondeterministic_seeded not in operator.tags
         and all(x.layout is torch.strided for x in floats)
         and kwargs.get("layout") in (None, torch.strided)
     )
     wide = TENSORS._widest(floats[0])
-    copies: dict[int, Any] = {}
+    copies: dict[int, Tensor] = {}
     lost = []
 
     def widened(dtype: torch.dtype) -> torch.dtype:
         return dtype if not widen else wide.to_complex() if dtype.is_complex else wide
 
-    def operand(x: Any) -> Any:
+    def operand(x: object) -> object:
         if not is_float(x):
             return x
         if id(x) not in copies:
@@ -141,14 +127,14 @@ def on_plain_floats(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     precision = PRECISION[asked] if asked in PRECISION else promoted(floats)
     originals = {id(copies[id(x)]): x for x in targets}
 
-    def spoiled(x: Any) -> Any:
+    def spoiled(x: Tensor) -> Tensor:
         for mask in lost:
             if not is_readable(mask):
                 pointwise = torch.Tag.pointwise in operator.tags
                 x = torch.where(mask if pointwise else mask.any(), torch.nan, x)
         return x
 
-    def result(x: Any) -> Any:
+    def result(x: object) -> object:
         if id(x) in originals:
             return originals[id(x)]
         if not is_float(x):
@@ -164,7 +150,7 @@ def on_plain_floats(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return mapped(result, results)
 
 
-def _store(operator: Any, target: Any, value: Any, resize: bool) -> Any:
+def _store(operator: Operator, target: Tensor, value: Tensor, resize: bool) -> Tensor:
     if target.shape != value.shape:
         if not resize:
             raise RuntimeError(
@@ -179,17 +165,16 @@ def _store(operator: Any, target: Any, value: Any, resize: bool) -> Any:
     return _indexing.write(operator, target, value)
 
 
-def _signature(operator: Any, without: Any = ()) -> list[tuple[str, bool]]:
-    return [
-        (str(a.type), a.kwarg_only) for a in operator._schema.arguments if a.name not in without
-    ]
+def _signature(operator: Operator, without: Sequence[str] = ()) -> list[tuple[str, bool]]:
+    arguments = _internals.schema_of(operator).arguments
+    return [(str(a.type), a.kwarg_only) for a in arguments if a.name not in without]
 
 
-def _through_pure_form(operator: Any) -> Handler | None:
+def _through_pure_form(operator: Operator) -> Handler | None:
     """For the in-place or `out=` form of an operator that has a rule."""
-    written = _written(operator)
+    written, first = _written(operator), _internals.schema_of(operator).arguments[:1]
     outs = [a.name for a in written if a.kwarg_only]
-    if not outs and [a.name for a in written] != [a.name for a in operator._schema.arguments[:1]]:
+    if not outs and [a.name for a in written] != [a.name for a in first]:
         return None
     packet = getattr(aten, _name(operator) if outs else _name(operator).removesuffix("_"), None)
     forms = [getattr(packet, name) for name in packet.overloads()] if packet else []
@@ -199,7 +184,7 @@ def _through_pure_form(operator: Any) -> Handler | None:
         return None
     resizes = bool(outs) or operator is aten.addbmm_.default  # As torch's own does.
 
-    def handler(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def handler(operator: Operator, /, *args: Any, **kwargs: Any) -> object:
         targets = [kwargs[name] for name in outs] or args[:1]
         options = {name: x for name, x in kwargs.items() if name not in outs}
         if any(isinstance(x, list) for x in targets):
@@ -214,22 +199,22 @@ def _through_pure_form(operator: Any) -> Handler | None:
     return handler
 
 
-def _ruled(operator: Any) -> Handler | None:
+def _ruled(operator: Operator) -> Handler | None:
     if operator.namespace != "aten":
         return None
-    exact = HANDLERS.get(f"{_name(operator)}.{operator._overloadname}")
+    exact = HANDLERS.get(operator.__name__)
     if exact or any(a.kwarg_only for a in _written(operator)):
         return exact
     return HANDLERS.get(_name(operator))
 
 
 @functools.cache
-def _handler(operator: Any) -> Handler:
+def _handler(operator: Operator) -> Handler:
     if operator.namespace == "prims":
-        return lambda operator, args, kwargs: operator.impl_aten(*args, **kwargs)
-    if torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), "CompositeImplicitAutograd"):
+        return lambda operator, /, *args, **kwargs: operator.impl_aten(*args, **kwargs)
+    if _internals.has_kernel_for(operator.name(), "CompositeImplicitAutograd"):
         # These come this far only where autograd is off, as in inference mode.
-        return lambda operator, args, kwargs: operator.decompose(*args, **kwargs)
+        return type(operator).decompose
     found = _ruled(operator)
     if found is None and operator.namespace == "aten":
         if torch.Tag.inplace_view in operator.tags:
@@ -241,15 +226,15 @@ def _handler(operator: Any) -> Handler:
 
 
 def _is_for_plain_leaf() -> bool:
-    leaf = getattr(torch._C._current_autograd_node(), "variable", None)
+    leaf = getattr(_internals.current_node(), "variable", None)
     return leaf is not None and not isinstance(leaf, Stored)
 
 
-def _ranks(a: Any, b: Any) -> tuple[int, int]:
+def _ranks(a: object, b: object) -> tuple[int, int]:
     return getattr(a, "ndim", 0), getattr(b, "ndim", 0)
 
 
-def dispatch(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def dispatch(operator: Operator, args: Sequence[object], kwargs: dict[str, object]) -> Any:
     if operator in _ACCUMULATING and _is_for_plain_leaf():
         # Gradients keep their scale all the way to a leaf, and only there become plain.
         plain = (to_plain(to_number(x), x.dtype) if isinstance(x, Stored) else x for x in args)
@@ -260,15 +245,15 @@ def dispatch(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if result is not None:
             return result
     try:
-        result = _handler(operator)(operator, args, kwargs)
-        return on_plain_floats(operator, args, kwargs) if result is NotImplemented else result
+        result = _handler(operator)(operator, *args, **kwargs)
+        return on_plain_floats(operator, *args, **kwargs) if result is NotImplemented else result
     except ExponentOverflow:
         raise exponent_overflow(str(operator)) from None
 
 
 @_indexing.handles("_local_scalar_dense")
-def _scalar(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _scalar(operator: Operator, x: Stored) -> complex:
     """Where an operator of torch's reads a tensor as a scalar. `item` does not come here."""
-    dtype = torch.complex128 if args[0].is_complex() else torch.float64
+    dtype = torch.complex128 if x.is_complex() else torch.float64
     error = no_rule("an operator that reads a tensor as a Python number")
-    return operator(fitted(to_number(args[0]), dtype, error))
+    return operator(fitted(to_number(x), dtype, error))

@@ -3,19 +3,28 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Union
 
 import torch
-from torch._decomp import decomposition_table
+from torch import Tensor
 
 from lowbit.stable._numbers import Complex, Number, Real, number, where
 from lowbit.stable._rules import arithmetic, exponentials, order
 from lowbit.stable._table import Rule, pointwise_rules
+from lowbit.torch_backend import _internals
+from lowbit.torch_backend._internals import Operator
 from lowbit.torch_backend._stable._registry import adapts, handles, mapped
 from lowbit.torch_backend._stable._storage import Stored, as_stensor, converted
 
+Operand = Union[Number, Tensor, complex]
+"""What an adapter gets for a tensor of floats, a tensor of integers, or a Python number."""
 
-def numbers(*operands: Any) -> list[Any]:
+
+def mantissas(args: tuple[object, ...]) -> tuple[object, ...]:
+    return mapped(lambda x: x._mantissa if isinstance(x, Stored) else x, args)
+
+
+def numbers(*operands: Operand) -> list[Any]:
     """Scalars and integer tensors too."""
     like = next(x for x in operands if isinstance(x, (Real, Complex)))
     return [number(x, like) for x in operands]
@@ -23,7 +32,7 @@ def numbers(*operands: Any) -> list[Any]:
 
 def _enter(name: str, rule: Rule) -> None:
     @adapts(name, complex=rule.complex)
-    def _(*operands: Any, **options: Any) -> Any:
+    def _(*operands: Operand, **options: object) -> object:
         if options or (not rule.complex and any(isinstance(x, complex) for x in operands)):
             return NotImplemented
         return rule.function(*numbers(*operands))
@@ -34,20 +43,20 @@ for _name, _rule in pointwise_rules().items():
         _enter(_name, _rule)
 
 
-def scaled(x: Any, factor: Any) -> Any:
+def scaled(x: Number, factor: complex) -> Number:
     return x if factor == 1 else x * factor
 
 
 @adapts("add")
-def _add(a: Any, b: Any, alpha: Any = 1) -> Any:
-    a, b = numbers(a, b)
-    return a + scaled(b, alpha)
+def _add(a: Operand, b: Operand, alpha: complex = 1) -> Number:
+    x, y = numbers(a, b)
+    return x + scaled(y, alpha)
 
 
 @adapts("sub")
-def _sub(a: Any, b: Any, alpha: Any = 1) -> Any:
-    a, b = numbers(a, b)
-    return a - scaled(b, alpha)
+def _sub(a: Operand, b: Operand, alpha: complex = 1) -> Number:
+    x, y = numbers(a, b)
+    return x - scaled(y, alpha)
 
 
 adapts("rsub")(lambda a, b, alpha=1: _sub(b, a, alpha))
@@ -59,8 +68,8 @@ adapts("sign", complex=False)(lambda x: Real(x.backend, x.parts()[0].sign()))
 
 
 @adapts("special_xlog1py", complex=False)
-def _xlog1py(x: Any, y: Any) -> Real:
-    x, y = numbers(x, y)
+def _xlog1py(a: Operand, b: Operand) -> Number:
+    x, y = numbers(a, b)
     return where((x.mantissa == 0) & ~y.mantissa.isnan(), 0, x * exponentials.log1p(y))
 
 
@@ -70,8 +79,8 @@ def _broadcast(*operands: Number) -> list[Any]:
 
 
 @adapts("div")
-def _div(a: Any, b: Any, rounding_mode: str | None = None) -> Any:
-    a, b = numbers(a, b)
+def _div(dividend: Operand, divisor: Operand, rounding_mode: str | None = None) -> Number:
+    a, b = numbers(dividend, divisor)
     if rounding_mode is None:
         return a / b
     if isinstance(a, Complex) or isinstance(b, Complex):
@@ -85,39 +94,36 @@ adapts("floor_divide")(lambda a, b: _div(a, b, "floor"))
 
 
 @adapts("pow")
-def _pow(base: Any, power: Any) -> Any:
+def _pow(base: Operand, power: Operand) -> Number:
     both = numbers(base, power)
     return exponentials.power(both[0], power if isinstance(power, (int, float)) else both[1])
 
 
 @adapts("where.self")
-def _where(condition: Any, a: Any, b: Any) -> Any:
-    if not isinstance(condition, torch.Tensor):
+def _where(condition: Operand, a: Operand, b: Operand) -> Number:
+    if not isinstance(condition, Tensor):
         raise RuntimeError("where expected condition to be a boolean tensor, but got an STensor")
     return where(condition, *numbers(a, b))
 
 
-@adapts("masked_fill")
-def _masked_fill(x: Number, mask: Any, value: Any) -> Any:
-    return _where(mask, value, x)
+adapts("masked_fill")(lambda x, mask, value: _where(mask, value, x))
 
 
-@adapts("clamp", complex=False)
-def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
+@adapts("clamp clamp_min", complex=False)
+def _clamp(a: Operand, min: Operand | None = None, max: Operand | None = None) -> Real:
     if min is None and max is None:
         return NotImplemented
-    x, low, high = numbers(x, -math.inf if min is None else min, math.inf if max is None else max)
+    x, low, high = numbers(a, -math.inf if min is None else min, math.inf if max is None else max)
     x = x if min is None else order.maximum(x, low)
     return x if max is None else order.minimum(x, high)
 
 
-adapts("clamp_min", complex=False)(_clamp)
 adapts("clamp_max", complex=False)(lambda x, high: _clamp(x, None, high))
 
 
 @adapts("lerp")
-def _lerp(start: Any, end: Any, weight: Any) -> Any:
-    start, end, weight = numbers(start, end, weight)
+def _lerp(*operands: Operand) -> Number:
+    start, end, weight = numbers(*operands)
     early = order.less(abs(weight), number(0.5, start).real)
     return where(early, start, end) + where(early, weight, weight - 1) * (end - start)
 
@@ -135,24 +141,24 @@ def _softplus_backward(grad: Real, x: Real, beta: float, threshold: float) -> Re
 
 
 @adapts("frexp", complex=False)
-def _frexp(x: Real) -> tuple[Real, Any]:
+def _frexp(x: Real) -> tuple[Real, Tensor]:
     m, e = x.frexp()
     return Real(x.backend, m), e
 
 
 @adapts("ldexp", complex=False)
-def _ldexp(x: Any, power: Any) -> Real:
+def _ldexp(x: Real, power: Real | Tensor) -> Real:
     if isinstance(power, Real):
         return exponentials.ldexp(*numbers(x, power))
     return x.shifted(power.long().clip(1 - 2**30, 2**30).int())
 
 
 @handles("nan_to_num")
-def _nan_to_num(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    x = converted(args[0], args[0].dtype)
+def _nan_to_num(operator: Operator, x: Tensor, *replacements: float | None) -> Tensor:
+    x = converted(x, x.dtype)
     if x.is_complex():
         return NotImplemented
-    return torch.where(x._mantissa.isfinite(), x, operator(x._mantissa, *args[1:], **kwargs))
+    return torch.where(x._mantissa.isfinite(), x, operator(x._mantissa, *replacements))
 
 
 @handles(
@@ -160,19 +166,13 @@ def _nan_to_num(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     "logical_not logical_and logical_or logical_xor is_same_size _assert_async "
     "_has_same_storage_numel is_pinned"
 )
-def _on_mantissas(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _on_mantissas(operator: Operator, *args: object, **kwargs: object) -> object:
     """These ask only what a mantissa tells as well as its number."""
-    return operator(*mapped(lambda x: x._mantissa if isinstance(x, Stored) else x, args), **kwargs)
+    return operator(*mantissas(args), **kwargs)
 
 
-@handles("equal")
-def _equal(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    return args[0].shape == args[1].shape and bool(torch.eq(*args).all())
-
-
-@handles("allclose")
-def _allclose(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    return bool(torch.isclose(*args, **kwargs).all())
+handles("equal")(lambda _, a, b: a.shape == b.shape and bool(torch.eq(a, b).all()))
+handles("allclose")(lambda _, *args: bool(torch.isclose(*args).all()))
 
 
 @handles(
@@ -185,8 +185,8 @@ def _allclose(operator: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     "native_group_norm_backward native_dropout_backward embedding_dense_backward "
     "unfold_backward linalg_cross addr nansum dist renorm _safe_softmax"
 )
-def _decomposed(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def _decomposed(operator: Operator, *args: object, **kwargs: object) -> object:
     """By torch's own definition in terms of simpler operators."""
-    if operator not in decomposition_table:
+    if operator not in _internals.decompositions:
         return NotImplemented
-    return decomposition_table[operator](*mapped(as_stensor, args), **kwargs)
+    return _internals.decompositions[operator](*mapped(as_stensor, args), **kwargs)

@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from collections.abc import Sequence
+from typing import Any, Callable, Union
+
+from torch import Tensor
 
 from lowbit.stable._numbers import Number, Real
 from lowbit.stable._rules import arithmetic, order, reductions
+from lowbit.torch_backend._internals import Operator
 from lowbit.torch_backend._stable._registry import adapts, axes_of, axis_of, mapped
 from lowbit.torch_backend._stable._storage import is_float
 
+Dims = Union[int, Sequence[int], None]
+
 
 def _reduce(
-    rule: Callable[..., Any], x: Number, dim: Any = None, keepdim: bool = False, *more: Any
+    rule: Callable[..., Any], x: Number, dim: Dims = None, keepdim: bool = False, *more: float
 ) -> Any:
     axes = axes_of(dim, x.ndim)
     result = rule(x, axes, *more)
@@ -21,45 +27,42 @@ def _reduce(
     return result.reshape([size for axis, size in enumerate(x.shape) if axis not in axes])
 
 
-for _name, _rule in {
-    "sum": reductions.total,
-    "mean": reductions.mean,
-    "prod": reductions.product,
-}.items():
-    adapts(_name)(functools.partial(_reduce, _rule))
+adapts("sum")(functools.partial(_reduce, reductions.total))
+adapts("mean")(functools.partial(_reduce, reductions.mean))
+adapts("prod")(functools.partial(_reduce, reductions.product))
 adapts("logsumexp", complex=False)(functools.partial(_reduce, reductions.logsumexp))
 
 
-def _variance(x: Number, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Real:
+@adapts("var.correction")
+def _variance(
+    x: Number, dim: Dims = None, correction: float | None = None, keepdim: bool = False
+) -> Real:
     return _reduce(reductions.variance, x, dim, keepdim, 1 if correction is None else correction)
 
 
-def _deviation(x: Number, dim: Any = None, correction: Any = None, keepdim: bool = False) -> Real:
-    return arithmetic.sqrt(_variance(x, dim, correction, keepdim))
+@adapts("std.correction")
+def _deviation(x: Number, dim: Dims = None, **options: Any) -> Real:
+    return arithmetic.sqrt(_variance(x, dim, **options))
 
 
 def _with_mean(
-    spread: Any, x: Any, dim: Any = None, correction: Any = None, keepdim: Any = 0
-) -> Any:
-    return spread(x, dim, correction, keepdim), _reduce(reductions.mean, x, dim, keepdim)
+    spread: Callable[..., Real], x: Number, dim: Dims = None, **options: Any
+) -> tuple[Real, Number]:
+    return spread(x, dim, **options), _reduce(
+        reductions.mean, x, dim, options.get("keepdim", False)
+    )
 
 
-for _name, _spread in (("var", _variance), ("std", _deviation)):
-    adapts(f"{_name}.correction")(_spread)
-    adapts(f"{_name}_mean.correction")(functools.partial(_with_mean, _spread))
+adapts("var_mean.correction")(functools.partial(_with_mean, _variance))
+adapts("std_mean.correction")(functools.partial(_with_mean, _deviation))
 
 
-@adapts("linalg_vector_norm")
-def _norm(x: Number, ord: Any = 2, dim: Any = None, keepdim: bool = False) -> Any:
-    if 0 in x.shape:
-        return NotImplemented
+@adapts("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim", empty=False)
+def _norm(x: Number, ord: float | None = 2, dim: Dims = None, keepdim: bool = False) -> Real:
     return _reduce(reductions.norm, x, dim, keepdim, 2 if ord is None else ord)
 
 
-adapts("norm.Scalar norm.ScalarOpt_dim")(_norm)
-
-
-def _along(rule: Callable[..., Any], x: Number, dim: int) -> Any:
+def _along(rule: Callable[..., Number], x: Number, dim: int) -> Number:
     return rule(x, axis_of(dim, x.ndim))
 
 
@@ -70,7 +73,7 @@ adapts("logcumsumexp _logcumsumexp", complex=False)(
 )
 
 
-def _normalised(rule: Callable[..., Any], x: Real, dim: int, half_to_float: bool) -> Any:
+def _normalised(rule: Callable[..., Real], x: Real, dim: int, half_to_float: bool) -> Real:
     return NotImplemented if half_to_float else rule(x, axes_of(dim, x.ndim))
 
 
@@ -78,22 +81,16 @@ adapts("_softmax", complex=False)(functools.partial(_normalised, reductions.soft
 adapts("_log_softmax", complex=False)(functools.partial(_normalised, reductions.log_softmax))
 
 
-def _extreme(rule: Callable[..., Any], x: Real, dim: Any = None, keepdim: bool = False) -> Any:
-    if 0 in x.shape:
-        return NotImplemented
+def _extreme(rule: Callable[..., Real], x: Real, dim: Dims = None, keepdim: bool = False) -> Real:
     return _reduce(rule, x, dim, keepdim) if x.ndim else _reduce(lambda x, _: x, x, dim)
 
 
-def _place(sign: int, x: Real, dim: int | None = None, keepdim: bool = False) -> Any:
-    if 0 in x.shape:
-        return NotImplemented
+def _place(sign: int, x: Real, dim: int | None = None, keepdim: bool = False) -> Tensor:
     x, axes = x if sign > 0 else -x, axes_of(dim, x.ndim)
     return (order.contenders(x, axes)[0] if axes else x.mantissa).argmax(dim, keepdim)
 
 
-def _extreme_and_place(sign: int, x: Real, dim: int, keepdim: bool = False) -> Any:
-    if 0 in x.shape:
-        return NotImplemented
+def _extreme_and_place(sign: int, x: Real, dim: int, keepdim: bool = False) -> tuple[Real, Tensor]:
     index = _place(sign, x, dim, True)
     values = x.map(lambda part: part.gather(dim, index))
     if keepdim:
@@ -101,10 +98,11 @@ def _extreme_and_place(sign: int, x: Real, dim: int, keepdim: bool = False) -> A
     return values.map(lambda part: part.squeeze(dim)), index.squeeze(dim)
 
 
+_orders = functools.partial(adapts, complex=False, empty=False)
 for _name, _sign, _extremum in (("max", 1, order.largest), ("min", -1, order.smallest)):
-    adapts(f"a{_name} {_name}.default", complex=False)(functools.partial(_extreme, _extremum))
-    adapts(f"arg{_name}", complex=False)(functools.partial(_place, _sign))
-    adapts(f"{_name}.dim", complex=False)(functools.partial(_extreme_and_place, _sign))
+    _orders(f"a{_name} {_name}.default")(functools.partial(_extreme, _extremum))
+    _orders(f"arg{_name}")(functools.partial(_place, _sign))
+    _orders(f"{_name}.dim")(functools.partial(_extreme_and_place, _sign))
 
 
 @adapts(
@@ -114,15 +112,17 @@ for _name, _sign, _extremum in (("max", 1, order.largest), ("min", -1, order.sma
     complex=False,
     with_operator=True,
 )
-def _ordered(operator: Any, x: Real, *args: Any, **kwargs: Any) -> Any:
+def _ordered(operator: Operator, x: Real, *args: object, **kwargs: object) -> object:
     (floats,), restore = order.ranked([x])
     return mapped(lambda y: restore(y) if is_float(y) else y, operator(floats, *args, **kwargs))
 
 
-@adapts("multinomial", complex=False, with_operator=True)
-def _multinomial(operator: Any, x: Real, count: int, replacement: bool = False, **rest: Any) -> Any:
+@_orders("multinomial", with_operator=True)
+def _multinomial(
+    operator: Operator, x: Real, count: int, replacement: bool = False, **rest: object
+) -> Tensor:
     """A weight too small for floats beside the largest counts only once that has been drawn."""
-    if x.ndim == 0 or 0 in x.shape or (count > 1 and not replacement):
+    if x.ndim == 0 or (count > 1 and not replacement):
         return NotImplemented
     return operator(x.plain(arithmetic.largest_exponent(x, (-1,))), count, replacement, **rest)
 
@@ -130,7 +130,7 @@ def _multinomial(operator: Any, x: Real, count: int, replacement: bool = False, 
 @adapts(
     "searchsorted.Tensor bucketize.Tensor isin.Tensor_Tensor", complex=False, with_operator=True
 )
-def _looked_up(operator: Any, a: Any, b: Any, **kwargs: Any) -> Any:
+def _looked_up(operator: Operator, a: Real | Tensor, b: Real | Tensor, **kwargs: object) -> Tensor:
     if not (isinstance(a, Real) and isinstance(b, Real)):
         return NotImplemented
     return operator(*order.ranked([a, b])[0], **kwargs)

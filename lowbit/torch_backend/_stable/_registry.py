@@ -1,14 +1,23 @@
-"""Which of torch's operators have a scale rule, and the ways to give one."""
+"""Which of torch's operators have a scale rule, and the ways to give one.
+
+``@handles("equal")`` enters a function that gets the operator, and its arguments as they came.
+``@adapts("sub")`` enters one on the rules' numbers: for ``s - t`` it gets a `Real` for each float
+tensor, both in one precision, and the `Real` that it returns becomes an STensor. Either kind may
+return NotImplemented, and the operator then runs on plain floats, if the values fit.
+"""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterable, Sequence
 from typing import Any, Callable
 
 import torch
 
 from lowbit.stable._numbers import Complex, Real
 from lowbit.stable._table import Function
+from lowbit.torch_backend import _internals
+from lowbit.torch_backend._internals import Operator
 from lowbit.torch_backend._stable._storage import (
     PRECISION,
     as_dtype,
@@ -18,8 +27,7 @@ from lowbit.torch_backend._stable._storage import (
     working,
 )
 
-Handler = Callable[[Any, Any, dict[str, Any]], Any]
-"""It takes the operator, its arguments and its keywords, and may give NotImplemented."""
+Handler = Callable[..., Any]
 
 HANDLERS: dict[str, Handler] = {}
 """By the name of an aten operator, with or without that of an overload."""
@@ -33,7 +41,7 @@ def handles(names: str) -> Callable[[Function], Function]:
     return enter
 
 
-def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
+def mapped(function: Callable[[Any], object], nest: object) -> Any:
     if type(nest) is dict:
         return {name: mapped(function, item) for name, item in nest.items()}
     if isinstance(nest, (list, tuple)) and not isinstance(nest, torch.Size):
@@ -42,7 +50,7 @@ def mapped(function: Callable[[Any], Any], nest: Any) -> Any:
     return function(nest)
 
 
-def float_tensors(nest: Any) -> list[Any]:
+def float_tensors(nest: Iterable[object]) -> list[torch.Tensor]:
     found = []
     for item in nest:
         if isinstance(item, (list, tuple)):
@@ -52,7 +60,7 @@ def float_tensors(nest: Any) -> list[Any]:
     return found
 
 
-def promoted(floats: list[Any]) -> torch.dtype:
+def promoted(floats: list[torch.Tensor]) -> torch.dtype:
     """The precision of a result. As in torch, tensors of no dimensions count last."""
     first = floats[0].dtype
     if all(x.dtype is first for x in floats):
@@ -61,48 +69,49 @@ def promoted(floats: list[Any]) -> torch.dtype:
     return functools.reduce(torch.promote_types, (PRECISION[x.dtype] for x in deciding))
 
 
-def on_numbers(adapter: Callable[..., Any], complex: bool, with_operator: bool) -> Handler:
-    def handler(operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def adapts(
+    names: str, *, complex: bool = True, empty: bool = True, with_operator: bool = False
+) -> Callable[[Function], Function]:
+    """Enters a function with an operator's signature, on numbers in place of float tensors.
+
+    If it takes no `complex` or no `empty` operands, torch's own operator answers or complains.
+    """
+
+    def handler(adapter: Handler, operator: Operator, /, *args: object, **kwargs: Any) -> object:
         floats = float_tensors((*args, *kwargs.values()))
-        dtype = kwargs.get("dtype")
-        if not floats or (dtype is not None and dtype not in PRECISION):
-            return NotImplemented
-        if not complex and any(x.dtype.is_complex for x in floats):
+        dtype = kwargs.pop("dtype", None)
+        if (
+            not floats
+            or (dtype is not None and dtype not in PRECISION)
+            or (not complex and any(x.dtype.is_complex for x in floats))
+            or (not empty and any(0 in x.shape for x in floats))
+        ):
             return NotImplemented
         precision = promoted(floats) if dtype is None else PRECISION[dtype]
         work = working(precision)
 
-        def operand(x: Any) -> Any:
+        def operand(x: object) -> object:
             if not is_float(x):
                 return x
             found = to_number(x).astype(work)
             return found if dtype is None else as_dtype(found, dtype)
 
-        def result(x: Any) -> Any:
+        def result(x: object) -> object:
             return from_number(x, precision) if isinstance(x, (Real, Complex)) else x
 
-        options = {name: operand(x) for name, x in kwargs.items() if name != "dtype"}
         leading = (operator,) if with_operator else ()
-        return mapped(result, adapter(*leading, *mapped(operand, args), **options))
-
-    return handler
-
-
-def adapts(
-    names: str, *, complex: bool = True, with_operator: bool = False
-) -> Callable[[Function], Function]:
-    """Enters a function with an operator's signature, on numbers in place of float tensors."""
+        return mapped(result, adapter(*leading, *mapped(operand, args), **mapped(operand, kwargs)))
 
     def enter(adapter: Function) -> Function:
-        handles(names)(on_numbers(adapter, complex, with_operator))
+        handles(names)(functools.partial(handler, adapter))
         return adapter
 
     return enter
 
 
-def run_plainly(operator: Any, /, *args: Any, **kwargs: Any) -> Any:
+def run_plainly(operator: Operator, /, *args: object, **kwargs: object) -> Any:
     """Inside `__torch_dispatch__` lazy conjugates are ignored, though operators make their own."""
-    keys, guard = torch._C.DispatchKey, torch._C._SetExcludeDispatchKeyGuard
+    keys, guard = torch.DispatchKey, _internals.exclude_key
     with guard(keys.Conjugate, False), guard(keys.Negative, False), guard(keys.ZeroTensor, False):
         return operator(*args, **kwargs)
 
@@ -116,7 +125,7 @@ def axis_of(dim: int, rank: int) -> int:
     return dim % max(rank, 1)
 
 
-def axes_of(dims: Any, rank: int) -> tuple[int, ...]:
+def axes_of(dims: int | Sequence[int] | None, rank: int) -> tuple[int, ...]:
     """None and an empty list stand for all of them."""
     dims = [dims] if isinstance(dims, int) else dims
     axes = sorted(axis_of(dim, rank) for dim in dims) if dims else range(rank)

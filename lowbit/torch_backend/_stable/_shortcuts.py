@@ -2,6 +2,10 @@
 
 On small arrays the way through the table of rules costs many times the work itself. The results
 are the same: these call the same kernels, and give None for all that is not ordinary.
+
+For ``s * t``, the method that `operator` made checks that autograd and tracers have no part to
+play. `shortcut` takes the mantissas and exponents of both, and `_prepared` looks up by their
+layouts the kernel and how to allocate its result. One call to the core then does the work.
 """
 
 from __future__ import annotations
@@ -14,14 +18,15 @@ from typing import Any, Callable
 import numpy as np
 import torch
 from torch import Tensor, empty_like
-from torch.autograd import forward_ad
 
 from lowbit import _native
+from lowbit._typing import Shape
 from lowbit.stable._api import mixed_frameworks
 from lowbit.stable._numbers import Real, number
 from lowbit.stable._ops import ADD, MATMUL, MULTIPLY, compiled
+from lowbit.torch_backend import _internals
 from lowbit.torch_backend._kernels import threads
-from lowbit.torch_backend._stable._storage import Stored, from_number, keep_layout
+from lowbit.torch_backend._stable._storage import Layout, Stored, from_number, keep_layout
 from lowbit.torch_backend._state import PLAIN_TYPES
 from lowbit.torch_backend._tensors import TENSORS
 
@@ -35,67 +40,67 @@ OPERATIONS = {
 
 _DTYPES, _SCALARS = (torch.float32, torch.float64), (float, int)
 _SMALL = 2**12  # Up to here a result is made like a kept tensor, which is quicker than by shape.
-_make = Tensor._make_wrapper_subclass
-_dispatch_modes = torch._C._len_torch_dispatch_stack
-_function_modes = torch._C._is_torch_function_mode_enabled
-_requires_grad = torch._C._any_requires_grad
-_autocasts = torch._C._is_any_autocast_enabled
+_OPERANDS = (Tensor, *_SCALARS)
 _default_dtype = torch.get_default_dtype
-_traces = torch._C._is_tracing
 
 
-def _is_contiguous(shape: Any, strides: Any) -> bool:
-    return all(n == 1 or strides[i] == math.prod(shape[i + 1 :]) for i, n in enumerate(shape))
+def _dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def _is_contiguous(shape: Shape, strides: Shape) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, _dense_strides(shape)))
 
 
 @functools.lru_cache(maxsize=256)
-def _plan(operation: int, a_layout: Any, b_dtype: Any, b: Any, b_strides: Any) -> Any:
-    """The kernel, the result's layout, and how to make its two parts.
-
-    A layout is a dtype, a shape and strides.
-    """
+def _prepared(
+    operation: int, a_layout: Layout, b_dtype: torch.dtype, b: Shape, b_strides: Shape
+) -> tuple[Callable[..., bool], Layout, Callable[[], Tensor], Callable[[], Tensor]] | None:
+    """The kernel, the result's layout, and how to make its mantissas and its exponents."""
     dtype, a, a_strides = a_layout
     if dtype not in _DTYPES or b_dtype is not dtype or 0 in a or 0 in b:
         return None
+    sizes: Shape
     if operation == MATMUL:
         if len(a) not in (1, 2) or len(b) not in (1, 2) or a[-1] != b[0]:
             return None
-        shape, sizes = (*a[:-1], *b[1:]), (1, math.prod(a[:-1]), b[0], math.prod(b[1:]))
-        strides = (0, *(0, *a_strides)[-2:], 0, *(*b_strides, 1)[:2])
-        kernel = compiled(operation, dtype is torch.float64, (*sizes, *strides))
+        # The kernel takes stacks of matrices. Each of these is a stack of one, in which a vector
+        # is one row on the left, and one column on the right.
+        rows, row_stride = (a[0], a_strides[0]) if len(a) == 2 else (1, 0)
+        columns, column_stride = (b[1], b_strides[1]) if len(b) == 2 else (1, 1)
+        strides = (0, row_stride, a_strides[-1], 0, b_strides[0], column_stride)
+        shape, sizes = (*a[:-1], *b[1:]), (1, rows, b[0], columns, *strides)
     else:
-        shape = tuple(max(a, b, key=len))
+        shape = tuple(a if len(a) >= len(b) else b)
         repeats = all(tuple(own) == shape[len(shape) - len(own) :] for own in (a, b))
         if not (repeats and _is_contiguous(a, a_strides) and _is_contiguous(b, b_strides)):
             return None
-        counts = tuple(map(math.prod, (shape, a, b)))
-        kernel = compiled(operation, dtype is torch.float64, counts)
-    makers = [
-        functools.partial(torch.empty, shape, dtype=kind, device="cpu")
-        for kind in (dtype, torch.int32)
-    ]
-    if math.prod(shape) <= _SMALL:
-        makers = [functools.partial(empty_like, make()) for make in makers]
-    result_strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-    return kernel.run, (dtype, shape, result_strides), *makers
+        sizes = tuple(map(math.prod, (shape, a, b)))
+    kernel = compiled(operation, dtype is torch.float64, sizes)
+
+    def maker(kind: torch.dtype) -> Callable[[], Tensor]:
+        make = functools.partial(torch.empty, shape, dtype=kind, device="cpu")
+        return functools.partial(empty_like, make()) if math.prod(shape) <= _SMALL else make
+
+    return kernel.run, (dtype, shape, _dense_strides(shape)), maker(dtype), maker(torch.int32)
 
 
 @functools.lru_cache(maxsize=256)
-def _constant(value: float, dtype: torch.dtype) -> Any:
-    with torch._C.DisableTorchFunction():
+def _constant(value: float, dtype: torch.dtype) -> Stored:
+    with _internals.no_torch_function():
         like = Real(TENSORS, torch.empty((), dtype=dtype, device="cpu"))
         return from_number(number(value, like), dtype)
 
 
-def shortcut(operation: int, a: Any, b: Any) -> Any:
+def shortcut(operation: int, a: Any, b: Any) -> Stored | None:
     stensor = Stored._concrete
-    if _dispatch_modes():
+    if _internals.dispatch_mode_count():
         return None
     if type(a) is stensor and not a._negated:
         x, x_exponent, dims = a._mantissa, a._exponent, a._stable_dims
-        planned, layout = a._planned
+        laid_out, layout = a._known_layout
     elif type(a) in PLAIN_TYPES and not a.is_neg():
-        x, x_exponent, dims, planned = a, None, (), None
+        x, x_exponent, dims, laid_out = a, None, (), None
     else:
         return shortcut(operation, b, a) if type(a) in _SCALARS and type(b) is stensor else None
     if type(b) in PLAIN_TYPES and not b.is_neg():
@@ -109,17 +114,17 @@ def shortcut(operation: int, a: Any, b: Any) -> Any:
     if not (y.is_cpu and _native.enabled):
         return None
     try:
-        if planned is not x:
+        if laid_out is not x:
             if type(x) not in PLAIN_TYPES or not x.is_cpu:
                 return None
             layout = x.dtype, x.shape, x.stride()
         x_address, y_address = x.data_ptr(), y.data_ptr()
-        plan = _plan(operation, layout, y.dtype, y.shape, y.stride())
+        prepared = _prepared(operation, layout, y.dtype, y.shape, y.stride())
     except RuntimeError:  # It has no memory of its own, as under vmap.
         return None
-    if plan is None or not (x_address and y_address):
+    if prepared is None or not (x_address and y_address):
         return None
-    run, layout, make_mantissa, make_exponent = plan
+    run, layout, make_mantissa, make_exponent = prepared
     m, e = make_mantissa(), make_exponent()
     if run(
         x_address, 0 if x_exponent is None else x_exponent.data_ptr(),
@@ -129,8 +134,9 @@ def shortcut(operation: int, a: Any, b: Any) -> Any:
         return None  # It overflowed, and the long way raises the error.
     dtype, shape, _ = layout
     usual = dtype is _default_dtype()
-    made = _make(stensor, shape) if usual else _make(stensor, shape, dtype=dtype)
-    made._mantissa, made._exponent, made._planned = m, e, (m, layout)
+    make = _internals.make_wrapper
+    made = make(stensor, shape) if usual else make(stensor, shape, dtype=dtype)
+    made._mantissa, made._exponent, made._known_layout = m, e, (m, layout)
     if dims:
         keep_layout(made, (a, b))
     return made
@@ -138,14 +144,14 @@ def shortcut(operation: int, a: Any, b: Any) -> Any:
 
 def operator(
     operation: int | None, name: str, reflected: bool = False
-) -> Callable[[Any, Any], Any]:
+) -> Callable[[Tensor, object], Tensor]:
     """Tensor's method of this name.
 
     With an `operation` it goes past the dispatcher when nothing there has a part to play.
     """
     inherited = getattr(Tensor, name)
 
-    def the_long_way(self: Any, other: Any) -> Any:
+    def the_long_way(self: Tensor, other: object) -> Tensor:
         jax = sys.modules.get("jax")
         if jax is not None and isinstance(other, jax.Array):
             raise mixed_frameworks("torch", "jax")
@@ -156,13 +162,13 @@ def operator(
     if operation is None:
         return the_long_way
 
-    def method(self: Any, other: Any) -> Any:
-        if isinstance(other, (Tensor, float, int)) and not (
-            (_requires_grad(self, other) and torch.is_grad_enabled())
-            or forward_ad._current_level >= 0
-            or _function_modes()
-            or _traces()
-            or (operation == MATMUL and _autocasts())
+    def method(self: Tensor, other: object) -> Tensor:
+        if (type(other) is type(self) or isinstance(other, _OPERANDS)) and not (
+            (_internals.any_requires_grad(self, other) and torch.is_grad_enabled())
+            or _internals.forward_mode_is_on()
+            or _internals.function_mode_is_on()
+            or _internals.jit_is_tracing()
+            or (operation == MATMUL and _internals.autocast_is_on())
         ):
             made = (
                 shortcut(operation, other, self) if reflected else shortcut(operation, self, other)

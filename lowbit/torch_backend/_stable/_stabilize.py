@@ -1,15 +1,21 @@
-"""`stabilize` for torch code: a mode that makes an STensor of every float that it sees."""
+"""`stabilize` for torch code: a mode that makes an STensor of every float that it sees.
+
+Under it, ``x * torch.ones(3)`` gets an STensor copy of `x`, and the ones become an STensor as they
+are made. But ``table[0] = y`` must write to `table` itself, and so must ``table.view(-1).zero_()``.
+Most of this file says which arguments are spared for that reason.
+"""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 
+from lowbit.torch_backend import _internals
 from lowbit.torch_backend._stable._conversions import lifted
-from lowbit.torch_backend._stable._storage import is_float
+from lowbit.torch_backend._stable._storage import Value, is_float
 
 # A plain tensor from outside the function may be written to, directly or through a view, and its
 # attributes may be asked for. These calls must get the tensor itself, and not a copy.
@@ -31,19 +37,20 @@ _SPARED = {
 }
 
 
-def _spared(func: Any) -> str:
+@_internals.mark_constant
+def _spared(func: object) -> str:
     """Which of its arguments a function must get as they are."""
     name = getattr(func, "__name__", "")
     return _SPARED.get(name, "first" if name.endswith("_") and not name.endswith("__") else "none")
 
 
-# torch.compiler.assume_constant_result, without the seconds that importing the compiler takes.
-vars(_spared)["_dynamo_marked_constant"] = True
+def _all_lifted(nest: Value) -> Value:
+    return _internals.tree_map(lifted, nest)
 
 
-def _are_floats(args: Any, kwargs: Any) -> bool:
+def _are_floats(args: Sequence[object], kwargs: dict[str, object]) -> bool:
     """Whether a tensor is to be made of Python floats, whose range must then be kept."""
-    leaves, dtype = tree_leaves(args), kwargs.get("dtype")
+    leaves, dtype = _internals.tree_leaves(args), kwargs.get("dtype")
     return (
         (dtype is None or dtype in (torch.float16, torch.bfloat16, torch.float32))
         and all(type(x) in (int, float) for x in leaves)
@@ -52,33 +59,39 @@ def _are_floats(args: Any, kwargs: Any) -> bool:
 
 
 class _Lifting(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, Any] | None = None,
+    ) -> object:
         spared, kwargs = _spared(func), kwargs or {}
         if spared == "all":
             return func(*args, **kwargs)
         if spared == "first" or kwargs.get("inplace"):
-            return func(*args[:1], *tree_map(lifted, args[1:]), **kwargs)
+            return func(*args[:1], *_all_lifted(args[1:]), **kwargs)
         if spared == "rest":
-            return func(*tree_map(lifted, args[:1]), *args[1:], **kwargs)
+            return func(*_all_lifted(args[:1]), *args[1:], **kwargs)
         if kwargs.get("max_norm") is not None:  # An embedding, which writes to its weight.
             return lifted(func(*args, **kwargs))
         if kwargs.get("out") is not None:
-            return func(*tree_map(lifted, args), **kwargs)
+            return func(*_all_lifted(args), **kwargs)
         if spared == "literals" and _are_floats(args, kwargs):
             dtype = kwargs.get("dtype") or torch.get_default_dtype()
             result = lifted(func(*args, **{**kwargs, "dtype": torch.float64})).to(dtype)
         else:
-            operands = tree_map(lifted, args)
-            result = func(*operands, **tree_map(lifted, kwargs))
+            operands = _all_lifted(args)
+            result = func(*operands, **_all_lifted(kwargs))
             unchanged = is_float(result) and args and is_float(args[0]) and result is operands[0]
             if unchanged and not kwargs.get("requires_grad"):
                 return args[0]  # As from contiguous() or to(): a write must reach the original.
         if kwargs.get("requires_grad"):
             return lifted(result.detach()).requires_grad_()
-        return tree_map(lifted, result)
+        return _all_lifted(result)
 
 
-def _versioned_copy(x: Any) -> Any:
+def _versioned_copy(x: Value) -> Value:
     """As `lifted`, but it counts its writes even in inference mode."""
     if not torch.is_inference_mode_enabled():
         return lifted(x)
@@ -98,26 +111,26 @@ def _write_back(original: torch.Tensor, written: torch.Tensor) -> None:
         ) from None
 
 
-def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def call(fn: Callable[..., Value], /, *args: object, **kwargs: object) -> Value:
     if torch.compiler.is_compiling():  # It cannot tell which arguments were written to.
-        args, kwargs = tree_map(lifted, (args, kwargs))
+        args, kwargs = _all_lifted((args, kwargs))
         with _Lifting():
             result = fn(*args, **kwargs)
-        return tree_map(lifted, result)
+        return _all_lifted(result)
     copies = {}
-    for x in tree_leaves((args, kwargs)):
+    for x in _internals.tree_leaves((args, kwargs)):
         if id(x) not in copies and (copy := _versioned_copy(x)) is not x:
-            copies[id(x)] = x, copy, copy._version
+            copies[id(x)] = x, copy, _internals.write_count(copy)
 
-    def given(nest: Any) -> Any:
+    def given(nest: object) -> object:
         """A container without plain floats is passed as it is, so `fn` may change it."""
-        if not any(id(x) in copies for x in tree_leaves(nest)):
+        if not any(id(x) in copies for x in _internals.tree_leaves(nest)):
             return nest
-        return tree_map(lambda x: copies[id(x)][1] if id(x) in copies else x, nest)
+        return _internals.tree_map(lambda x: copies[id(x)][1] if id(x) in copies else x, nest)
 
     with _Lifting():
         result = fn(*map(given, args), **{name: given(x) for name, x in kwargs.items()})
     for original, copy, version in copies.values():
-        if copy._version != version and copy.shape == original.shape:
+        if _internals.write_count(copy) != version and copy.shape == original.shape:
             _write_back(original, copy)
-    return tree_map(lifted, result)
+    return _all_lifted(result)

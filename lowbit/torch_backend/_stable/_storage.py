@@ -2,18 +2,30 @@
 
 An STensor holds mantissas of its own dtype and exponents with the same strides, so that a view of
 it is that view of both. A complex number's two int32 exponents lie in one int64.
+
+So [3, 2**-500] is held as [0.75, 0.5] and [2, -499]. `to_number` gives a rule those two tensors,
+and `from_number` wraps the two of its answer. The wrapper itself has a shape, but no memory.
 """
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from lowbit.stable._numbers import Complex, Number, Real, from_plain
+from lowbit.torch_backend import _internals
 from lowbit.torch_backend._state import is_readable
 from lowbit.torch_backend._tensors import TENSORS
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeGuard
+
+Value = TypeVar("Value")
+Layout = tuple[torch.dtype, tuple[int, ...], tuple[int, ...]]
+"""A dtype, a shape and strides."""
 
 PRECISION = {
     torch.float16: torch.float16,
@@ -32,15 +44,17 @@ class Stored(Tensor):
 
     _mantissa: Tensor
     _exponent: Tensor
-    _concrete: Any
+    _stable_dims: tuple[int, ...]
+    _copied_from_a_slice = False
+    _concrete: type[Stored]
     """The class to make."""
     _negated = False
     """`is_neg()`, which would cost a call to `__torch_function__`."""
-    _planned: Any = None, None
+    _known_layout: tuple[Tensor | None, Layout | None] = None, None
     """Mantissas that a shortcut made, and their layout, which the next then need not read."""
 
 
-def is_float(x: object) -> bool:
+def is_float(x: object) -> TypeGuard[Tensor]:
     return isinstance(x, Tensor) and x.dtype in PRECISION
 
 
@@ -48,16 +62,16 @@ def working(precision: torch.dtype) -> torch.dtype:
     return torch.float64 if precision is torch.float64 else torch.float32
 
 
-def wrap(mantissa: Tensor, exponent: Tensor) -> Any:
+def wrap(mantissa: Tensor, exponent: Tensor) -> Stored:
     layout = mantissa.shape, mantissa.stride(), mantissa.storage_offset()
-    made = Tensor._make_wrapper_subclass(
+    made = _internals.make_wrapper(
         Stored._concrete, *layout, None, mantissa.dtype, torch.strided, mantissa.device
     )
     made._mantissa, made._exponent = mantissa, exponent
     return made
 
 
-def keep_layout(result: Any, operands: Any) -> None:
+def keep_layout(result: Stored, operands: Iterable[Any]) -> None:
     """A result is shown in the layout of an operand that has as many dimensions."""
     for x in operands:
         if type(x) is type(result) and x._stable_dims and x._mantissa.ndim == result._mantissa.ndim:
@@ -67,8 +81,8 @@ def keep_layout(result: Any, operands: Any) -> None:
 def with_bits(x: Stored, conj: bool, neg: bool) -> Stored:
     """Marks it as the lazy conjugate or negative of its parts, as torch does for some views."""
     if conj or neg:
-        torch._C._set_conj(x, conj and x._mantissa.is_complex())
-        torch._C._set_neg(x, neg)
+        _internals.set_conj(x, conj and x._mantissa.is_complex())
+        _internals.set_neg(x, neg)
         x._negated = neg
     return x
 
@@ -84,7 +98,7 @@ def packed(exponents: Tensor) -> Tensor:
 def to_number(x: Tensor) -> Number:
     """Of an STensor or a plain tensor of floats. It may share their memory."""
     if not isinstance(x, Stored):
-        if x.is_neg() or x.is_conj() or x._is_zerotensor():
+        if x.is_neg() or x.is_conj() or _internals.is_zero_tensor(x):
             x = torch.empty(x.shape, dtype=x.dtype, device=x.device).copy_(x)
         return from_plain(TENSORS, x)
     m, e = x._mantissa, x._exponent
@@ -98,7 +112,7 @@ def to_number(x: Tensor) -> Number:
     return -found if x._negated else found
 
 
-def from_number(x: Number, precision: torch.dtype) -> Any:
+def from_number(x: Number, precision: torch.dtype) -> Stored:
     """A new STensor, which shares no memory with anything else."""
     x = x.astype(precision).normal()
     if isinstance(x, Complex):
@@ -116,14 +130,14 @@ def as_dtype(x: Number, dtype: torch.dtype) -> Number:
     return Complex(x.real, x.imag) if dtype.is_complex else x.real
 
 
-def converted(x: Tensor, dtype: torch.dtype) -> Any:
+def converted(x: Tensor, dtype: torch.dtype) -> Stored:
     """A new STensor of `dtype` with the values of any tensor."""
     if not is_float(x):
         x = x.to(working(PRECISION[dtype]))
     return from_number(as_dtype(to_number(x), dtype), PRECISION[dtype])
 
 
-def as_stensor(x: Any) -> Any:
+def as_stensor(x: Value) -> Value | Stored:
     """Of plain floats. Anything else stays as it is."""
     return converted(x, x.dtype) if is_float(x) and not isinstance(x, Stored) else x
 

@@ -1,18 +1,27 @@
-"""The STensor class of torch: a wrapper subclass, which autograd and the compiler can follow."""
+"""The STensor class of torch: a wrapper subclass, which autograd and the compiler can follow.
+
+``torch.exp(s)`` arrives twice. `__torch_function__` sees it before autograd does, and steps in only
+for the few functions of `_functions`. `__torch_dispatch__` then gets ``aten.exp``, and `_operators`
+finds its rule. As autograd lies between the two, the backward pass runs on those rules as well.
+"""
 
 from __future__ import annotations
 
 import copy
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Callable
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch import dtype as TorchDType
 
 from lowbit.stable import _api, _pickling
 from lowbit.stable._errors import unfit_conversion
 from lowbit.stable._numbers import Number
 from lowbit.stable._ops import ADD, MATMUL, MULTIPLY
+from lowbit.torch_backend import _internals
+from lowbit.torch_backend._internals import Operator
 from lowbit.torch_backend._stable import _leaves, _operators, _shortcuts
 from lowbit.torch_backend._stable._conversions import ToPlain, lift, unobserved
 from lowbit.torch_backend._stable._functions import SPECIAL, is_big_int, scalars_exact
@@ -29,9 +38,9 @@ from lowbit.torch_backend._stable._storage import (
 )
 from lowbit.torch_backend._state import is_readable
 
-_without_override = torch._C.DisableTorchFunctionSubclass
+Bits = tuple[bool, bool]  # Whether it is the lazy conjugate, and the lazy negative, of its parts.
 _COERCION = "__coerce_same_metadata_as_tangent__"
-_OWN_ATTRIBUTES = {"_stable_dims", "_copied_from_a_slice", "_negated", "_planned"}
+_OWN_ATTRIBUTES = {"_stable_dims", "_copied_from_a_slice", "_negated", "_known_layout"}
 _OWN_ATTRIBUTES |= {"_mantissa", "_exponent"}
 
 
@@ -40,15 +49,13 @@ def _foreign(attributes: dict[str, Any]) -> dict[str, Any]:
     return {name: x for name, x in attributes.items() if name not in _OWN_ATTRIBUTES}
 
 
-def _as_stensor_gradient(gradient: Tensor, bits: Any, kind: Any = None) -> Any:
+@unobserved
+def _as_stensor_gradient(gradient: Tensor, bits: Bits, kind: type | None = None) -> Tensor | None:
     """An unused result of a compiled graph gets plain zeros, and torch asks those to convert.
 
     So this must be a method of Tensor. None is the answer that torch assumes without one.
     """
-    if kind is not STensor or any(bits):
-        return None
-    with torch._C.DisableTorchFunction():
-        return as_stensor(gradient)
+    return as_stensor(gradient) if kind is STensor and not any(bits) else None
 
 
 class STensor(_api.STensor, Stored):
@@ -64,7 +71,6 @@ class STensor(_api.STensor, Stored):
     __module__ = "lowbit.torch_backend"  # Pickles name it.
 
     _framework = "torch"
-    _copied_from_a_slice = False
 
     __add__ = _shortcuts.operator(ADD, "__add__")
     __radd__ = _shortcuts.operator(ADD, "__radd__", reflected=True)
@@ -81,17 +87,27 @@ class STensor(_api.STensor, Stored):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        with _without_override():
+        cls,
+        func: Operator,
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        with _internals.no_subclass_function():
             result = _operators.dispatch(func, args, kwargs or {})
             if type(result) is cls:
                 keep_layout(result, args)
             return result
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with _without_override():
+    def __torch_function__(
+        cls,
+        func: Callable[..., object],
+        types: object,
+        args: Sequence[object] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> object:
+        with _internals.no_subclass_function():
             _leaves.note_stensors((*args, *kwargs.values()) if kwargs else args)
             special = SPECIAL.get(func)
             if special is not None:
@@ -103,16 +119,20 @@ class STensor(_api.STensor, Stored):
                     raise
             return scalars_exact(func, *args, **kwargs or {})
 
-    def __tensor_flatten__(self) -> tuple[list[str], Any]:
+    def __tensor_flatten__(self) -> tuple[list[str], Bits]:
         return ["_mantissa", "_exponent"], (self.is_conj(), self.is_neg())
 
     @staticmethod
-    def __tensor_unflatten__(parts: dict[str, Tensor], bits: Any, size: Any, stride: Any) -> Any:
+    def __tensor_unflatten__(
+        parts: dict[str, Tensor], bits: Bits, size: object, stride: object
+    ) -> Stored:
         if not hasattr(Tensor, _COERCION):
             setattr(Tensor, _COERCION, _as_stensor_gradient)
         return with_bits(wrap(parts["_mantissa"], parts["_exponent"]), *bits)
 
-    def __coerce_same_metadata_as_tangent__(self, bits: Any, kind: Any = None) -> Any:
+    def __coerce_same_metadata_as_tangent__(
+        self, bits: Bits, kind: type | None = None
+    ) -> Tensor | None:
         """A compiled graph with plain results takes plain gradients."""
         return to_plain(self._number(), self.dtype) if kind is Tensor else None
 
@@ -133,7 +153,7 @@ class STensor(_api.STensor, Stored):
         return f"{device}{dtype}{', requires_grad=True' if self.requires_grad else ''}"
 
     @unobserved
-    def _converted(self, dtype: Any) -> Tensor:
+    def _converted(self, dtype: TorchDType | None) -> Tensor:
         dtype = self.dtype if dtype is None else dtype
         if dtype not in PRECISION or (self.is_complex() and not dtype.is_complex):
             kind = "complex" if self.is_complex() else "float or complex"
@@ -142,7 +162,7 @@ class STensor(_api.STensor, Stored):
 
     def _widest(self) -> Tensor:
         wide = torch.complex128 if self.is_complex() else torch.float64
-        if torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python):
+        if _internals.key_is_excluded(torch.DispatchKey.Python):
             # torch.tensor([s, ...]) switches subclasses off, and will round these to their dtype.
             error = unfit_conversion("torch.tensor, unlike torch.stack,", str(self.dtype))
             return fitted(self._number(), self.dtype, error).to(wide)
@@ -166,7 +186,7 @@ class STensor(_api.STensor, Stored):
     @unobserved
     def data(self) -> Tensor:
         """The mantissas. Unlike a Tensor's `data` they are not the values: see `detach`."""
-        return lift(self.detach(), -self.exponent, ()).to_array()
+        return ToPlain.apply(lift(self.detach(), -self.exponent, ()), self.dtype)
 
     @data.setter
     @unobserved
@@ -214,7 +234,7 @@ class STensor(_api.STensor, Stored):
         return bool(self)
 
     @unobserved
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
         x = self._resolved()._number()
         mantissa, exponent = x.real.frexp()
         imag_exponent = None
@@ -241,7 +261,7 @@ class STensor(_api.STensor, Stored):
         vars(self).update(_foreign(state["attributes"]))
 
     @unobserved
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> Stored:
         if not self.is_leaf:
             raise RuntimeError(
                 "only leaves of a graph can be deep-copied: detach the STensor first"
@@ -253,7 +273,7 @@ class STensor(_api.STensor, Stored):
         made.grad = copy.deepcopy(self.grad, memo)
         return made
 
-    def torch(self, dtype: Any = None) -> Tensor:
+    def torch(self, dtype: TorchDType | None = None) -> Tensor:
         """The same as `to_array`."""
         return self.to_array(dtype)
 
