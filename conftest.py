@@ -17,6 +17,14 @@ if "LOWBIT_TEST_CORE" in os.environ:
     spec.loader.exec_module(sys.modules[spec.name])
 
 
+@pytest.fixture(autouse=True)
+def _own_plugins(monkeypatch):
+    """A plugin that a test or a docstring's example registers is gone when it ends."""
+    from lowbit import _dispatch
+
+    monkeypatch.setattr(_dispatch, "_plugins", _dispatch.plugins())
+
+
 def pytest_addoption(parser):
     parser.addoption("--whole", action="store_true", help="run the exhaustive and slow tests too")
     parser.addoption(

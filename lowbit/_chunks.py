@@ -36,7 +36,7 @@ def run(
         stream = None if call.stream is None else _stream_of(backend, call, call.stream, box)
         piece = Call(call.plan, [x[(*box, ...)] for x in call.arrays], stream, call.examples)
         for target, result in zip(out, op.portable(backend, piece)):
-            target[(*box, ...)] = result  # type: ignore[index]
+            target[(*box, ...)] = result
     return list(out)
 
 

@@ -77,17 +77,7 @@ sgd_step = adam_step
 
 class StableKernel:
     def __init__(self, operation: int, wide: bool, sizes: tuple[int, ...], /) -> None: ...
-    def run(
-        self,
-        a: int,
-        a_exponents: int,
-        b: int,
-        b_exponents: int,
-        out: int,
-        out_exponents: int,
-        threads: Threads,
-        /,
-    ) -> bool: ...
+    def run(self, *addresses_and_then_threads: int | Threads) -> bool: ...
 
 class Survey:
     def __init__(self, question: Sequence[int], /) -> None: ...

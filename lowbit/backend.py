@@ -105,7 +105,7 @@ class Backend(ABC):
         else:
             results = run(call.arrays[0])
         for target, result in zip(out or (), results):  # Only now: `out` may overlap the arrays.
-            target[...] = result  # type: ignore[index]
+            target[...] = result
         return out or results
 
     def _stream(self, key: Key, offset: Offset, x: Any) -> Stream:

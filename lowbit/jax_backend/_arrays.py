@@ -13,7 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from lowbit import _native
-from lowbit._arguments import is_int
+from lowbit._arguments import as_int, is_int
 from lowbit._op import Call, Op, Plan
 from lowbit._operators import OPERATORS
 from lowbit._stream import BLOCK, Stream
@@ -76,7 +76,7 @@ class Arrays(Backend):
     def _stream(self, key: Key, offset: Offset, x: Array) -> Stream:
         """Its origin becomes words only inside the operator's program, which saves a launch."""
         origin = _keys.checked_key(key), _keys.checked_offset(offset)
-        return Stream(origin, aligned=is_int(offset) and int(offset) % BLOCK == 0)
+        return Stream(origin, aligned=is_int(offset) and as_int("offset", offset) % BLOCK == 0)
 
     def _staged(self, function: Callable[..., _T]) -> Callable[..., _T]:
         return _jitted(function, _native.enabled)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import jax
 import jax.export
@@ -19,8 +19,8 @@ def _flatten_with_keys(q: QTensor[Array]) -> tuple[list[tuple[object, Array]], _
     return [*zip(keys, q._parts)], (q._scheme, q._dtype, q._padding)
 
 
-def _unflatten(rest: _Rest, parts: Sequence[Array]) -> QTensor[Array]:
-    return _qtensor.assemble(parts, *rest)
+def _unflatten(rest: _Rest, parts: Iterable[Array]) -> QTensor[Array]:
+    return _qtensor.assemble(list(parts), *rest)
 
 
 def _serialize(rest: _Rest) -> bytes:

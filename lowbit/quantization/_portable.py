@@ -44,6 +44,7 @@ def quantize(
     if largest is not None:
         largest = xp.reshape(largest, (*x.shape[:examples], *[1] * (x.ndim - examples)))
     maxima = largest if scheme.block is None else _maxima(backend, plan, x, scheme.block)
+    assert maxima is not None
     global_scale = None
     if scheme.global_scale and largest is not None:
         ideal = _fitted(backend, largest, scheme.element.max * scheme.scale.max)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Union
+from typing import Any, Union
 
 from lowbit._arguments import as_bool, is_int, kind_of
 from lowbit._conversion import code_dtype
@@ -133,7 +133,7 @@ def _scale(scale: FormatLike) -> Format:
 def _block(block: int | Sequence[int | None] | None) -> tuple[int | None, int | None] | None:
     if block is None:
         return None
-    sides = list(block) if isinstance(block, (tuple, list)) else [block]
+    sides: list[Any] = list(block) if isinstance(block, (tuple, list)) else [block]
     if not all(side is None or is_int(side) for side in sides):
         raise TypeError(f"block must be an int, a tuple of ints and Nones, or None, got {block!r}")
     if not sides or any(side is not None and not 0 < side < 2**62 for side in sides):

@@ -157,7 +157,7 @@ def _box(x: DTensor, shape: Shape) -> tuple[Shape, Shape]:
     from torch.distributed.tensor import Shard
 
     corner, sizes = [0] * len(shape), list(shape)
-    coordinates = x.device_mesh.get_coordinate() or []  # None on a process outside the mesh.
+    coordinates: Sequence[int] = x.device_mesh.get_coordinate() or []  # None outside the mesh.
     for mesh_axis, (placement, rank) in enumerate(zip(x.placements, coordinates)):
         if type(placement) is Shard:
             axis, count = placement.dim, x.device_mesh.size(mesh_axis)

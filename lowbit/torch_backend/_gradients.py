@@ -21,15 +21,15 @@ class _Rules:
         ctx.source, ctx.result = inputs[0].dtype, output.dtype
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return gradient.to(ctx.source), None
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:  # type: ignore[override]
+    def jvp(ctx: Any, tangent: Tensor, _: None) -> Tensor:
         return tangent.to(ctx.result, copy=True)
 
 
-class StraightThrough(_Rules, torch.autograd.Function):  # type: ignore[misc]
+class StraightThrough(_Rules, torch.autograd.Function):
     generate_vmap_rule = True
 
 

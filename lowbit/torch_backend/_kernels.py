@@ -76,9 +76,10 @@ def _portably(
 
 
 def empty_results(backend: Backend, op: Op[Plan], call: Call[Plan]) -> list[Tensor]:
+    first: Tensor = call.arrays[0]  # type: ignore[assignment]
     results = []
     for shape, name in op.results(backend, call):  # `size=` by name takes half the time.
-        results.append(call.arrays[0].new_empty(size=shape, dtype=_DTYPES[name]))
+        results.append(first.new_empty(size=shape, dtype=_DTYPES[name]))
     return results
 
 

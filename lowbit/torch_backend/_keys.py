@@ -7,7 +7,7 @@ from torch import Tensor
 
 from lowbit._arguments import as_uint64, is_int, signed
 from lowbit._stream import BLOCK, Stream
-from lowbit._typing import Key, Offset
+from lowbit._typing import Key, Offset, Shape
 from lowbit.torch_backend import _state
 from lowbit.torch_backend._signatures import LIBRARY, TAGS
 
@@ -40,7 +40,7 @@ def as_tensor(origin: tuple[int, int] | Tensor) -> Tensor:
     return torch.tensor([signed(number, 64) for number in origin], dtype=torch.int64, device="cpu")
 
 
-def for_kernels(given: Stream, examples: torch.Size) -> Stream:
+def for_kernels(given: Stream, examples: Shape) -> Stream:
     """A real tensor's stream, with ints where one pair does, or else a pair for each example."""
     origin = given.origin
     if origin.is_cpu and not examples:

@@ -113,6 +113,6 @@ def test_the_suite_fails_a_wrong_backend():
         testing.check_backend("absent")
 
 
-@pytest.mark.parametrize("check", ["dispatch", "bitcast", "casting", "packing", "writing_to_out"])
+@pytest.mark.parametrize("check", testing.CHECKS)
 def test_the_built_in_backends_pass_the_suite(check, eager_framework):
     testing.check_backend(lowbit.backend_of(eager_framework.array(np.ones(1))), check)

@@ -42,6 +42,26 @@ def check_packing(mesh):
         assert packed.placements == unpacked.placements == (placement,)
 
 
+def check_quantization(mesh):
+    schemes = ("fp8", "fp8_row", "fp8_block", "mxfp6", "mxfp4", "nvfp4")
+    arrays = noise(256, 256), noise(5, 70), noise(2, 3, 96)
+    placements = Shard(0), Shard(1), Replicate()
+    for scheme, x, placement in itertools.product(schemes, arrays, placements):
+        options = {"scheme": scheme, "rounding": "stochastic", "key": 7}
+        sharded, whole = distribute_tensor(x, mesh, [placement]), lowbit.quantize(x, **options)
+        with torch.distributed.tensor.debug.CommDebugMode() as communication:
+            q = lowbit.quantize(sharded, **options)
+            values = q.dequantize()
+            faked = lowbit.fake_quantize(sharded, **options)
+        if x.shape == (256, 256) and (scheme, placement) != ("fp8_row", Shard(1)):
+            assert "gather" not in str(communication.get_comm_counts()), (scheme, placement)
+        for got, want in zip(q._parts, whole._parts):
+            assert torch.equal(got.full_tensor(), want), (scheme, x.shape, placement)
+        assert torch.equal(values.full_tensor(), whole.dequantize())
+        assert torch.equal(faked.full_tensor(), whole.dequantize())
+        assert faked.placements == (placement,)
+
+
 def check_drawn_keys(mesh):
     x = midpoints(2, 4096)
     torch.manual_seed(0)
@@ -83,6 +103,7 @@ def check_everything():
     check_two_mesh_axes()
     check_gradients_and_compile(mesh)
     check_packing(mesh)
+    check_quantization(mesh)
 
 
 def test_dtensors(tmp_path):

@@ -141,7 +141,8 @@ def source(variant: Variant) -> str:
     if not axes:
         lines.append("x, out = x + at, out + at")
 
-    x = random = None
+    x: Any = None
+    random = None
     if conversion.operation != "random_bits":
         x = writer.value("tl.load(x, inside, other=0)", writer.dtype(conversion.source))
     if conversion.reads_stream():
@@ -149,7 +150,8 @@ def source(variant: Variant) -> str:
             (writer.value(f"({wide} >> 32).to(tl.int32)"), writer.value(f"{wide}.to(tl.int32)"))
             for wide in ("key", writer.value("offset + start + blocks"))
         )
-        random = _generator.at_each_index(writer, key, index, _Value(writer, "lane"))
+        lane: Any = _Value(writer, "lane")
+        random = _generator.at_each_index(writer.xp, key, index, lane)
     lines.append(f"tl.store(out, {_recode.apply(writer, conversion, x, random)}, inside)")
 
     layout = [f"{name}{axis}" for name in ("size", "x_step", "out_step") for axis in range(axes)]

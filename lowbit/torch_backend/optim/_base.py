@@ -153,9 +153,7 @@ def refuse_unsupported(**options: bool) -> None:
             )
 
 
-def _missing_state(
-    parameter: torch.Tensor, state: _State, names: tuple[str, ...]
-) -> _State:
+def _missing_state(parameter: torch.Tensor, state: _State, names: tuple[str, ...]) -> _State:
     added = {} if "step" in state else {"step": _step_tensor(0)}
     for name in names:
         if state.get(name) is None:
