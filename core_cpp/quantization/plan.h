@@ -15,6 +15,7 @@ struct Plan {
   ScaleKind scale_kind;
   ScaleRule rule;
   float global_divisor;  // The largest finite magnitude over this is the global scale.
+  float floats_max;      // What dequantizing clamps finite products to.
   Conversion encode_elements, decode_elements;
   Conversion encode_scales, decode_scales;  // Unused for float32 scales.
 

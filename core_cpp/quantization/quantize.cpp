@@ -55,6 +55,22 @@ void clear_spoilt_blocks(const Piece& piece, size_t item_size, void* quotients) 
   }
 }
 
+// The largest magnitude of a run, or of its finite elements.
+uint32_t largest_in(Dtype dtype, const void* in, int64_t count, bool finite_only) {
+  const QuantizationKernels& k = kernels<QuantizationKernels>();
+  Padded<uint32_t, 1> whole{};
+  k.measure(dtype, in, count, count, whole.items);
+  if (!finite_only || whole.items[0] < kInfBits) return whole.items[0];
+  uint32_t largest = 0;
+  for (int64_t at = 0; at < count; at += kMostBlocks) {
+    Padded<uint32_t, kMostBlocks> each{};
+    k.measure(dtype, bytes_at(in, at * size_of(dtype)), std::min(kMostBlocks, count - at), 1,
+              each.items);
+    for (const uint32_t size : each.items) largest = std::max(largest, size < kInfBits ? size : 0);
+  }
+  return largest;
+}
+
 class Quantizer {
  public:
   Quantizer(const Plan& plan, const Grid& grid, const void* in, const Stream* streams,
@@ -65,17 +81,13 @@ class Quantizer {
         in_(in),
         streams_(streams),
         out_(out),
-        whole_(whole),
-        largest_(grid.one_block() || plan.rule.has_global_scale ? grid.examples : 0) {}
+        whole_(whole) {}
 
   void run(const ParallelFor& threads) {
-    if (!largest_.empty()) {
-      if (whole_.largest) {
-        std::copy_n(whole_.largest, largest_.size(), largest_.begin());
-      } else {
-        tiling_.for_each_tile(threads, [&](const Tile& tile) { raise_largest(tile); });
-      }
-      store_scales_of_examples();
+    if (whole_.largest) {
+      store_scales_of_examples(whole_.largest);
+    } else if (grid_.one_block() || plan_.rule.has_global_scale) {
+      store_scales_of_examples(find_peaks(plan_, grid_, in_, threads).data());
     }
     tiling_.for_each_tile(threads, [&](const Tile& tile) { encode(tile); });
   }
@@ -95,42 +107,16 @@ class Quantizer {
     return whole_.distance ? index / whole_.run * whole_.distance + index % whole_.run : index;
   }
 
-  // A global scale ignores what is not finite, which then spoils only its own block.
-  void raise_largest(const Tile& tile) {
-    uint32_t largest = 0;
-    for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
-      const int64_t first = row * grid_.columns + tile.column;
-      Padded<uint32_t, 1> whole{};
-      kernels_.measure(plan_.floats, input(first), tile.columns, tile.columns, whole.items);
-      const bool counts = grid_.one_block() || whole.items[0] < kInfBits;
-      largest = std::max(largest, counts ? whole.items[0] : largest_finite(first, tile.columns));
-    }
-    std::atomic<uint32_t>& shared = largest_[tile.example];
-    for (uint32_t seen = shared; seen < largest && !shared.compare_exchange_weak(seen, largest);) {
-    }
-  }
-
-  uint32_t largest_finite(int64_t first, int64_t count) const {
-    uint32_t largest = 0;
-    for (int64_t at = 0; at < count; at += kMostBlocks) {
-      Maxima each{};
-      kernels_.measure(plan_.floats, input(first + at), std::min(kMostBlocks, count - at), 1,
-                       each.items);
-      for (const uint32_t size : each.items)
-        largest = std::max(largest, size < kInfBits ? size : 0);
-    }
-    return largest;
-  }
-
-  void store_scales_of_examples() const {
+  void store_scales_of_examples(const uint32_t* peaks) const {
+    if (!grid_.one_block() && !plan_.rule.has_global_scale) return;
     const FloatMode mode;
     for (int64_t example = 0; example < grid_.examples; ++example) {
-      Padded<uint32_t, 1> largest{{largest_[example]}}, scale;
+      Padded<uint32_t, 1> largest{{peaks[example]}}, scale;
       if (grid_.one_block()) {
         store_scales(largest.items, 1, 1, stored_scales(example));
         continue;
       }
-      const ScaleRule rule{false, false, plan_.global_divisor, 0, 0x1p-126f, 0x1p-149f};
+      const ScaleRule rule{plan_.rule.ceil, false, plan_.global_divisor, 0, 0x1p-126f, 0x1p-149f};
       kernels_.fit_scales(rule, 1, {largest.items, scale.items, 1, false});
       std::memcpy(bytes_at(out_.global_scales, example * sizeof(float)), scale.items,
                   sizeof(float));
@@ -195,10 +181,24 @@ class Quantizer {
   const Stream* streams_;
   const Parts& out_;
   const Whole& whole_;
-  std::vector<std::atomic<uint32_t>> largest_;  // Of each example, where that is needed.
 };
 
 }  // namespace
+
+std::vector<uint32_t> find_peaks(const Plan& plan, const Grid& grid, const void* in,
+                                 const ParallelFor& threads) {
+  const Grid flat{grid.examples, 1, 1, grid.elements() / grid.examples, 0, 0};
+  std::vector<std::atomic<uint32_t>> peaks(grid.examples);
+  Tiling(plan, flat).for_each_tile(threads, [&](const Tile& tile) {
+    const int64_t first = tile.row * flat.columns + tile.column;
+    const uint32_t largest = largest_in(plan.floats, bytes_at(in, first * size_of(plan.floats)),
+                                        tile.columns, plan.rule.has_global_scale);
+    std::atomic<uint32_t>& shared = peaks[tile.example];
+    for (uint32_t seen = shared; seen < largest && !shared.compare_exchange_weak(seen, largest);) {
+    }
+  });
+  return {peaks.begin(), peaks.end()};
+}
 
 void quantize(const Plan& plan, const Grid& grid, const void* in, const Stream* streams,
               const Parts& out, const ParallelFor& threads, const Whole& whole) {
@@ -220,6 +220,9 @@ void dequantize(const Plan& plan, const Grid& grid, const Parts& in, void* out,
     decode_scales(plan, stored, tile.blocks, scales);
     const bool exact =
         plan.scale_kind == ScaleKind::kPowerOfTwo && none_can_underflow(stored, tile.blocks);
+    const uint32_t largest = largest_in(Dtype::kFloat32, scales, tile.blocks, false);
+    const float top = plan.rule.element_max * float_at(&largest, 0) * std::abs(global_scale);
+    const Products products{exact, top <= plan.floats_max, plan.floats_max};
     tiling.for_each_piece(tile, scales, [&](const Piece& piece) {
       alignas(64) uint32_t values[kScaledPiece];
       Padded<uint8_t, kScaledPiece> unpacked;
@@ -230,7 +233,7 @@ void dequantize(const Plan& plan, const Grid& grid, const Parts& in, void* out,
                            {});
       k.multiply(plan.decode_elements.result, plan.floats,
                  {values, bytes_at(out, piece.element * size), piece.count, false}, piece.scales,
-                 global_scale, exact);
+                 global_scale, products);
     });
   });
 }

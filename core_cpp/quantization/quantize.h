@@ -21,6 +21,11 @@ struct Whole {
   const uint32_t* largest = nullptr;
 };
 
+// For each example, the float32 bits of its largest magnitude. A global scale ignores what is not
+// finite, which then spoils only its own block.
+std::vector<uint32_t> find_peaks(const Plan& plan, const Grid& grid, const void* in,
+                                 const ParallelFor& threads);
+
 // `streams` has one for each example, and may be null unless the rounding is stochastic.
 void quantize(const Plan& plan, const Grid& grid, const void* in, const Stream* streams,
               const Parts& out, const ParallelFor& threads, const Whole& whole = {});

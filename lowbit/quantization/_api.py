@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from lowbit._arguments import as_int
 from lowbit._dispatch import find_backend
 from lowbit._op import Call
 from lowbit._typing import Array, ArrayT, Key
 from lowbit.backend import Backend
-from lowbit.quantization import _plan, _qtensor
+from lowbit.quantization import _native, _plan, _portable, _qtensor, _warnings
 from lowbit.quantization._ops import FAKE_QUANTIZE, QUANTIZE
 from lowbit.quantization._plan import Quantization
 from lowbit.quantization._qtensor import QTensor
@@ -33,8 +36,9 @@ def quantize(
             ``"mxfp8"``, ``"mxfp6"``, ``"mxfp4"`` or ``"nvfp4"``.
         rounding: How the elements are rounded, as in `encode`. It doesn't change the scales.
         key: What stochastic rounding draws from, as in `encode`.
-        scale_rule: For E8M0 scales only. ``"floor"``, the default, is OCP's rule, which may clip a
-            block's largest elements. ``"ceil"`` takes the smallest scale that clips none.
+        scale_rule: By default a scale is rounded to nearest, and one of E8M0 follows OCP's rule,
+            ``"floor"``. Both may clip a block's largest elements. ``"ceil"`` takes the smallest
+            scale that clips none, so that stochastic rounding is unbiased.
 
     >>> import numpy as np
     >>> q = quantize(np.array([[500.0, 3.0]], np.float32), "mxfp8")
@@ -46,12 +50,15 @@ def quantize(
     backend, scheme = find_backend("x", x), as_scheme(scheme)
     plan = _checked(backend, x, scheme, rounding, scale_rule)
     parts = backend._run(QUANTIZE, _call(backend, plan, x, key))
+    _warnings.about_blocks(backend, scheme, x.shape, parts[0])
+    _warnings.about_range(backend, plan, x, parts[0])
     return _qtensor.assemble(parts, scheme, plan.dtype, _qtensor.padding_of(scheme, x.shape))
 
 
 def fake_quantize(
     x: ArrayT,
     scheme: Scheme | str,
+    axis: int = -1,
     *,
     rounding: str = "nearest",
     key: Key = None,
@@ -59,13 +66,83 @@ def fake_quantize(
 ) -> ArrayT:
     """``quantize(x, ...).dequantize()``, with the gradient of the identity.
 
+    Blocks run along `axis`: it is moved to the end, and back in the result, which is a view.
+
     >>> import numpy as np
     >>> fake_quantize(np.array([0.7, 2.6, 5.5]), "mxfp4").tolist()
     [0.5, 3.0, 6.0]
+    >>> fake_quantize(np.array([[0.7, 70.0], [5.5, 1.0]]), "mxfp4", axis=0).tolist()
+    [[0.5, 64.0], [6.0, 0.0]]
     """
     backend = find_backend("x", x)
     plan = _checked(backend, x, as_scheme(scheme), rounding, scale_rule)
-    return backend._run(FAKE_QUANTIZE, _call(backend, plan, x, key))[0]
+    axis, ndim = as_int("axis", axis), max(x.ndim, 1)
+    if not -ndim <= axis < ndim:
+        raise ValueError(f"axis must be from {-ndim} to {ndim - 1} for this x, got {axis}")
+    is_last = axis in (-1, ndim - 1)
+    x = x if is_last else backend.xp.moveaxis(x, axis, -1)
+    values = backend._run(FAKE_QUANTIZE, _call(backend, plan, x, key))[0]
+    if ndim > 2:  # A column is stored nowhere, and is what a batch of one token gives.
+        _warnings.about_blocks(backend, plan.scheme, x.shape, values)
+    _warnings.about_range(backend, plan, x, values)
+    return values if is_last else backend.xp.moveaxis(values, -1, axis)
+
+
+def peak_of(x: Array, scheme: Scheme | str) -> Array:
+    """The magnitude that sets the single or global scale of `x`, as float32 bits in a scalar int32.
+
+    That of several arrays, or of all the pieces of one, is the maximum of theirs.
+    """
+    backend = find_backend("x", x)
+    plan = _checked(backend, x, as_scheme(scheme), "nearest", None)
+    x = backend._stored_values(x)[0]
+    host = backend._host(x)
+    if host is None or 0 in x.shape:
+        return backend.xp.asarray(_portable.peak(backend, plan, x, 0))
+    found = _native.peak(host, plan, x)
+    return backend.xp.asarray(found, dtype=backend.xp.int32, device=backend.device(x))
+
+
+def quantize_with_peak(
+    x: ArrayT,
+    scheme: Scheme | str,
+    peak: Array | None,
+    *,
+    rounding: str = "nearest",
+    key: Key = None,
+    scale_rule: str | None = None,
+) -> QTensor[ArrayT]:
+    """`quantize`, for a part of a whole whose `peak_of` is `peak`. It gives no warnings."""
+    backend, scheme = find_backend("x", x), as_scheme(scheme)
+    plan = _checked(backend, x, scheme, rounding, scale_rule)
+    call = _call(backend, plan, x, key)
+    if peak is not None and scheme._needs_peak:
+        call.arrays = [x, peak]
+        QUANTIZE.check(backend, call)
+    parts = backend._run(QUANTIZE, call)
+    return _qtensor.assemble(parts, scheme, plan.dtype, _qtensor.padding_of(scheme, x.shape))
+
+
+def quantize_sharing(
+    xs: Sequence[ArrayT],
+    scheme: Scheme | str,
+    *,
+    rounding: str = "nearest",
+    keys: Sequence[Key] | None = None,
+    scale_rule: str | None = None,
+) -> list[QTensor[ArrayT]]:
+    """Quantizes each of `xs` with its own key. If the scheme has a global scale, all share it."""
+    keys = [None] * len(xs) if keys is None else keys
+    if len(keys) != len(xs):
+        raise ValueError(f"keys must hold one key for each of {len(xs)} arrays, got {len(keys)}")
+    peak = None
+    if len(xs) > 1 and as_scheme(scheme).global_scale:
+        xp = find_backend("xs", xs[0]).xp
+        peak = xp.max(xp.stack([peak_of(x, scheme) for x in xs]))
+    return [
+        quantize_with_peak(x, scheme, peak, rounding=rounding, key=key, scale_rule=scale_rule)
+        for x, key in zip(xs, keys)
+    ]
 
 
 def _checked(
@@ -73,16 +150,9 @@ def _checked(
 ) -> Quantization:
     dtype = _checks.float_dtype(backend, "x", x)
     _checks.mode(rounding, True)
-    if scale_rule is not None:
-        if not isinstance(scale_rule, str) or scale_rule not in ("floor", "ceil"):
-            raise ValueError(f"scale_rule must be 'floor', 'ceil' or None, got {scale_rule!r}")
-        if not scheme._has_power_of_two_scales:
-            raise ValueError(
-                f"scale_rule={scale_rule!r} is for E8M0 scales, and {scheme.name} has "
-                f"{scheme.scale.name} ones: leave it out"
-            )
+    rule = _plan.rule_of(scheme, scale_rule)
     _plan.check_rank(_plan.for_rank(scheme, x.ndim), "x", x.ndim)
-    return Quantization(_plan.for_rank(scheme, x.ndim), dtype, rounding, scale_rule == "ceil")
+    return Quantization(_plan.for_rank(scheme, x.ndim), dtype, rounding, rule)
 
 
 def _call(backend: Backend, plan: Quantization, x: Array, key: Key) -> Call[Quantization]:

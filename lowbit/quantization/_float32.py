@@ -46,6 +46,11 @@ def from_floats(backend: Backend, x: Array, dtype: str) -> Array:
     return xp.astype(magnitude, xp.int32) | (xp.astype(bits >> 32, xp.int32) & SIGN)
 
 
+def largest_of(dtype: str) -> int:
+    """The largest finite value that both float32 and `dtype` hold."""
+    return INF - 1 if dtype == "float64" else bits_of(_BY_DTYPE[dtype].max)
+
+
 def to_floats(backend: Backend, bits: Array, dtype: str) -> Array:
     """`bits` as an array of `dtype`, rounded to nearest."""
     xp = backend.xp
@@ -79,8 +84,8 @@ def split(backend: Backend, magnitude: Array) -> tuple[Array, Array]:
     return (normal & (MIN_NORMAL - 1)) | MIN_NORMAL, normal >> 23
 
 
-def divide(backend: Backend, a: Array, b: Array) -> Array:
-    """a / b, for a finite magnitude and a finite positive one."""
+def divide(backend: Backend, a: Array, b: Array, up: bool = False) -> Array:
+    """a / b, for a finite magnitude and a finite positive one: to nearest, or else `up`."""
     xp = backend.xp
     (top, top_exponent), (bottom, bottom_exponent) = split(backend, a), split(backend, b)
     # The device's quotient is near enough that the remainder, which is exact, fits in int32.
@@ -89,7 +94,8 @@ def divide(backend: Backend, a: Array, b: Array) -> Array:
     remainder = (top << 26) - guess * bottom
     correction = remainder // bottom
     inexact = xp.astype(remainder != correction * bottom, xp.int32)
-    quotient = _join(xp, (guess + correction) | inexact, top_exponent - bottom_exponent + 126)
+    exponent = top_exponent - bottom_exponent + 126
+    quotient = _join(xp, (guess + correction) | inexact, exponent, up)
     return xp.where(a == 0, 0, quotient)
 
 
@@ -109,11 +115,12 @@ def multiply(backend: Backend, a: Array, b: Array) -> Array:
     return xp.where((a > INF) | (b > INF) | (zero & inf), NAN, product | sign)
 
 
-def _join(xp: ModuleType, significand: Array, exponent: Array) -> Array:
-    """significand * 2**(exponent - 152) to nearest. It is in [2**25, 2**27), and odd if inexact."""
+def _join(xp: ModuleType, significand: Array, exponent: Array, up: bool = False) -> Array:
+    """significand * 2**(exponent - 152), rounded. It is in [2**25, 2**27), and odd if inexact."""
     carry = significand >> 26
     exponent = exponent + carry
     shift = xp.clip(1 - exponent, min=0, max=26) + carry + 2
-    below_half = (xp.ones_like(shift) << (shift - 1)) - 1
-    kept = (significand + below_half + ((significand >> shift) & 1)) >> shift
+    half = xp.ones_like(shift) << (shift - 1)
+    threshold = 2 * half - 1 if up else half - 1 + ((significand >> shift) & 1)
+    kept = (significand + threshold) >> shift
     return xp.where(exponent > 254, INF, (xp.clip(exponent - 1, min=0, max=253) << 23) + kept)

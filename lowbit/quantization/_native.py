@@ -10,8 +10,9 @@ import numpy as np
 
 from lowbit import _native
 from lowbit._conversion import FLOAT_DTYPES, Conversion, code_dtype
-from lowbit.formats import BF16, E8M0
-from lowbit.quantization._float32 import bits_of
+from lowbit._typing import Array
+from lowbit.formats import BF16
+from lowbit.quantization._float32 import bits_of, largest_of
 from lowbit.quantization._plan import Quantization
 from lowbit.quantization._scheme import Scheme
 
@@ -20,21 +21,22 @@ def fields(plan: Quantization) -> list[int]:
     scheme, element = plan.scheme, plan.scheme.element
     # Codes decode faster to bfloat16, where that is exact.
     values = "bfloat16" if element.mantissa_bits <= BF16.mantissa_bits else "float32"
-    stored = E8M0 if scheme._has_float32_scales else scheme.scale
+    stored = plan.scales.fmt
     conversions = [
         plan.elements._replace(source=_quotient_dtype(plan)),
         Conversion("decode", element, code_dtype(element), values),
-        Conversion("encode", stored, "float32", code_dtype(stored)),
+        plan.scales,
         Conversion("decode", stored, code_dtype(stored), "float32"),
     ]
     limits = [element.max, scheme.scale.max, scheme.scale.min_normal, scheme.scale.min_subnormal]
     return [
         FLOAT_DTYPES.index(plan.dtype),
         0 if scheme._has_float32_scales else 1 if scheme._has_power_of_two_scales else 2,
-        plan.ceil,
+        plan.rule == "ceil",
         scheme.global_scale,
         *map(bits_of, limits),
         bits_of(element.max * scheme.scale.max if scheme.global_scale else 1),
+        largest_of(plan.dtype),
         *[field for conversion in conversions for field in _native.fields(conversion)],
     ]
 
@@ -62,6 +64,12 @@ def grid(scheme: Scheme, shape: Sequence[int], examples: int = 0) -> tuple[int, 
         down, across = scheme.block
         sides = (min(down or rows, rows), min(across or columns, columns))
     return math.prod(shape[:examples]), math.prod(matrices), rows, columns, *sides
+
+
+def peak(host: _native.Host, plan: Quantization, x: Array) -> int:
+    """That of an array that has elements."""
+    x = host.contiguous(x)
+    return compiled(plan).peak(grid(plan.scheme, x.shape), host.address(x), host.threads())
 
 
 def attributes(plan: Quantization, shape: Sequence[int], examples: int) -> dict[str, np.ndarray]:

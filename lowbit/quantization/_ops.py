@@ -21,7 +21,7 @@ _Call = Call[Quantization]
 
 
 class _FromFloats(Op[Quantization]):
-    """Its array is the floats. A shard has one more: the `peak` of the whole."""
+    """Its array is the floats. A shard or a piece has one more: the `peak` of the whole."""
 
     parse = staticmethod(Quantization.from_text)
 
@@ -40,7 +40,7 @@ class _FromFloats(Op[Quantization]):
             raise ValueError(f"a shard's peak must be one int32 for each example, got {given}")
 
     def peak(self, backend: Backend, call: _Call) -> Array | None:
-        if call.plan.scheme.block is not None and not call.plan.scheme.global_scale:
+        if len(call.arrays) > 1 or not call.plan.scheme._needs_peak:
             return None
         return _portable.peak(backend, call.plan, call.arrays[0], call.examples)
 
@@ -70,14 +70,15 @@ class _Quantize(_FromFloats):
         )  # fmt: skip
 
     def custom_call(self, backend: Backend, call: _Call, launch: Launch) -> list[Array]:
-        (x,), results = call.arrays, self.results(backend, call)
+        (x, *peak), results = call.arrays, self.results(backend, call)
         if call.stream is None:
             keys = backend.xp.zeros((*x.shape[: call.examples], 2), np.uint32)
         else:
             keys = call.stream.origin[..., :2]
         always_three = [*results, ((), "float32")][:3]
         attributes = _native.attributes(call.plan, x.shape, call.examples)
-        return launch(always_three, x, keys, **attributes)[: len(results)]
+        peak = peak or [backend.xp.zeros(0, np.int32)]
+        return launch(always_three, x, keys, *peak, **attributes)[: len(results)]
 
     def grains(self, call: _Call, axis: int) -> Sequence[int] | None:
         grain = _grain(call.plan.scheme, axis)

@@ -14,16 +14,19 @@ from lowbit._conversion import FLOAT_DTYPES, ROUNDINGS, Conversion, code_dtype
 from lowbit._op import Result
 from lowbit._typing import Array, Shape
 from lowbit.backend import Backend
+from lowbit.formats import E8M0
 from lowbit.quantization._scheme import Scheme, from_spec
+
+RULES = ("default", "ceil")
 
 
 class Quantization(NamedTuple):
-    """`dtype` names the floats that are read or written. `ceil` is the rule for E8M0 scales."""
+    """`dtype` names the floats that are read or written. `rule`, of `RULES`, picks the scales."""
 
     scheme: Scheme
     dtype: str
     rounding: str = "nearest"
-    ceil: bool = False
+    rule: str = "default"
 
     def reads_stream(self) -> bool:
         return self.rounding == "stochastic"
@@ -34,19 +37,39 @@ class Quantization(NamedTuple):
         fmt = self.scheme.element
         return Conversion("encode", fmt, "float32", code_dtype(fmt), self.rounding, True)
 
+    @property
+    def scales(self) -> Conversion:
+        """From the scales that fit best to their codes, where they have codes and a mantissa."""
+        fmt = E8M0 if self.scheme._has_float32_scales else self.scheme.scale
+        rounding = "up" if self.rule == "ceil" else "nearest"
+        return Conversion("encode", fmt, "float32", code_dtype(fmt), rounding)
+
     def to_text(self) -> str:
         """The form that torch's operators take, and so that saved programs hold."""
-        rule = "ceil" if self.ceil else "default"
-        return " ".join([self.scheme._spec, self.dtype, self.rounding, rule])
+        return " ".join([self.scheme._spec, self.dtype, self.rounding, self.rule])
 
     @staticmethod
     def from_text(text: str) -> Quantization:
         fields = text.split(" ")
         if len(fields) == 4 and fields[1] in FLOAT_DTYPES and fields[2] in ROUNDINGS:
-            plan = Quantization(from_spec(fields[0]), fields[1], fields[2], fields[3] == "ceil")
-            if plan.to_text() == text:
+            plan = Quantization(from_spec(fields[0]), fields[1], fields[2], fields[3])
+            if plan.rule in RULES and plan.to_text() == text:
                 return plan
         raise ValueError(f"{text!r} describes no quantization")
+
+
+def rule_of(scheme: Scheme, scale_rule: object) -> str:
+    """The plan's name for a caller's `scale_rule`."""
+    if scale_rule is None:
+        return "default"
+    if not isinstance(scale_rule, str) or scale_rule not in ("floor", *RULES[1:]):
+        raise ValueError(f"scale_rule must be 'floor', 'ceil' or None, got {scale_rule!r}")
+    if scale_rule == "floor" and not scheme._has_power_of_two_scales:
+        raise ValueError(
+            f"scale_rule='floor' is for E8M0 scales, as in the MX schemes, and {scheme.name} has "
+            f"{scheme.scale.name} ones: leave it out"
+        )
+    return "default" if scale_rule == "floor" else str(scale_rule)
 
 
 def for_rank(scheme: Scheme, ndim: int) -> Scheme:

@@ -14,7 +14,6 @@ from types import ModuleType
 from typing import Callable
 
 from lowbit import _chunks
-from lowbit._conversion import Conversion
 from lowbit._op import Result
 from lowbit._stream import Stream
 from lowbit._typing import Array
@@ -39,7 +38,7 @@ def quantize(
     xp, scheme = backend.xp, plan.scheme
     types = part_types(scheme, tuple(x.shape), examples)
     x = x[..., None] if x.ndim == examples else x  # A scalar is a row of one.
-    if largest is None and (scheme.block is None or scheme.global_scale):
+    if largest is None and scheme._needs_peak:
         largest = peak(backend, plan, x, examples)
     if largest is not None:
         largest = xp.reshape(largest, (*x.shape[:examples], *[1] * (x.ndim - examples)))
@@ -47,7 +46,7 @@ def quantize(
     assert maxima is not None
     global_scale = None
     if scheme.global_scale and largest is not None:
-        ideal = _fitted(backend, largest, scheme.element.max * scheme.scale.max)
+        ideal = _fitted(backend, plan, largest, scheme.element.max * scheme.scale.max)
         global_scale = xp.where(largest == 0, MIN_NORMAL, ideal)
     scales = _stored_scales(backend, plan, maxima, global_scale)
     divisors = _scale_bits(backend, scheme, scales) & MAGNITUDE  # A FNUZ NaN has its sign set.
@@ -80,12 +79,16 @@ def dequantize(
     def decode(codes: Array, scales: Array, _: int) -> Array:
         if fmt.bits < 8:
             codes = regroup(backend, codes, 8, fmt.bits, full[-1])
-        values = f32.multiply(backend, f32.decode(backend, codes, fmt), scales)
+        elements = f32.decode(backend, codes, fmt)
+        values = f32.multiply(backend, elements, scales)
+        finite = ((elements & MAGNITUDE) < INF) & ((scales & MAGNITUDE) < INF)
         for factor in global_scale:
             factor = backend.bitcast(factor, xp.int32)
             factor = factor if factor.ndim == values.ndim else xp.reshape(factor, (1, 1))
             values = f32.multiply(backend, values, factor)
-        return f32.to_floats(backend, values, plan.dtype)
+            finite = finite & ((factor & MAGNITUDE) < INF)
+        clamped = xp.clip(values & MAGNITUDE, max=f32.largest_of(plan.dtype)) | (values & SIGN)
+        return f32.to_floats(backend, xp.where(finite, clamped, values), plan.dtype)
 
     scales = _scale_bits(backend, scheme, scales)
     in_chunks = all(part.ndim == 0 for part in parts[2:])
@@ -132,11 +135,12 @@ def _block_max(xp: ModuleType, magnitudes: Array, axis: int, side: int | None) -
     return xp.concat([maxima, xp.max(ragged, axis=axis, keepdims=True)], axis=axis)
 
 
-def _fitted(backend: Backend, maxima: Array, top: float) -> Array:
+def _fitted(backend: Backend, plan: Quantization, maxima: Array, top: float) -> Array:
     """maxima / top. A subnormal is taken one step up, so that its coarseness clips nothing."""
     xp = backend.xp
-    quotient = f32.divide(backend, maxima, xp.full_like(maxima, f32.bits_of(top)))
-    return xp.where(quotient < MIN_NORMAL, quotient + 1, quotient)
+    up = plan.rule == "ceil"
+    quotient = f32.divide(backend, maxima, xp.full_like(maxima, f32.bits_of(top)), up)
+    return quotient if up else xp.where(quotient < MIN_NORMAL, quotient + 1, quotient)
 
 
 def _stored_scales(
@@ -146,22 +150,27 @@ def _stored_scales(
     if plan.scheme._has_power_of_two_scales:
         significand, exponent = f32.split(backend, maxima)
         exponent = exponent - element._max_exponent
-        if plan.ceil:
+        if plan.rule == "ceil":
             above_max = significand - MIN_NORMAL > f32.bits_of(element.max) % MIN_NORMAL
             exponent = exponent + xp.astype(above_max, xp.int32)
         return xp.astype(xp.where(maxima < INF, xp.clip(exponent, min=0, max=255), 255), xp.uint8)
 
-    ideal = _fitted(backend, maxima, element.max)
-    if global_scale is not None:
-        ideal = xp.clip(f32.divide(backend, ideal, global_scale), max=f32.bits_of(fmt.max))
+    if global_scale is None:
+        ideal = _fitted(backend, plan, maxima, element.max)
+    else:
+        if plan.rule == "ceil":
+            # In this order nothing overshoots: a scale times the elements' max is a float32.
+            reduced = f32.divide(backend, maxima, global_scale, up=True)
+            ideal = xp.where(reduced < INF, _fitted(backend, plan, reduced, element.max), INF)
+        else:
+            ideal = f32.divide(backend, _fitted(backend, plan, maxima, element.max), global_scale)
+        ideal = xp.clip(ideal, max=f32.bits_of(fmt.max))
     ideal = xp.clip(ideal, min=f32.bits_of(fmt.min_subnormal))
     ideal = xp.where(maxima == 0, f32.bits_of(fmt.min_normal), ideal)
     ideal = xp.where((maxima < INF) & (ideal < INF), ideal, NAN)
     if fmt._spec == FP32._spec:
         return backend.bitcast(ideal, xp.float32)
-    return f32.encode(
-        backend, Conversion("encode", fmt, "float32", plan.scheme._scale_dtype), ideal
-    )
+    return f32.encode(backend, plan.scales, ideal)
 
 
 def _scale_bits(backend: Backend, scheme: Scheme, scales: Array) -> Array:
@@ -201,10 +210,10 @@ def _by_rows(
         return xp.empty(tuple(result[0]), dtype=dtype, device=device)
     down, across = scheme.block or (None, None)
     if len(shape) > 1:
-        scales = _spread(xp, scales, len(shape) - 2, down, shape[-2])
+        scales = spread(xp, scales, len(shape) - 2, down, shape[-2])
     rows, columns = math.prod(shape[:-1]), shape[-1]
     if not (in_chunks and backend.mutable and rows > 1 and rows * columns > _chunks.CHUNK):
-        return function(source, _spread(xp, scales, len(shape) - 1, across, columns), 0)
+        return function(source, spread(xp, scales, len(shape) - 1, across, columns), 0)
 
     scales = xp.reshape(xp.broadcast_to(scales, (*shape[:-1], scales.shape[-1])), (rows, -1))
     source = xp.reshape(source, (rows, -1))
@@ -212,12 +221,12 @@ def _by_rows(
     step = max(_chunks.CHUNK // columns, 1)
     for row in range(0, rows, step):
         chunk = (slice(row, min(row + step, rows)), ...)
-        spread = _spread(xp, scales[chunk], 1, across, columns)
-        out[chunk] = function(source[chunk], spread, row * columns)
+        each = spread(xp, scales[chunk], 1, across, columns)
+        out[chunk] = function(source[chunk], each, row * columns)
     return out
 
 
-def _spread(xp: ModuleType, scales: Array, axis: int, side: int | None, size: int) -> Array:
+def spread(xp: ModuleType, scales: Array, axis: int, side: int | None, size: int) -> Array:
     """Repeats each scale over its block, unless it broadcasts there as it is."""
     shape = scales.shape
     if side is None or side == 1 or shape[axis] == 1:

@@ -2,21 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Generic, NoReturn
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Generic, NoReturn, cast
 
 from lowbit._arguments import is_int, kind_of
 from lowbit._conversion import FLOAT_DTYPES
 from lowbit._dispatch import find_backend
 from lowbit._op import Call
-from lowbit._typing import ArrayT, DType
+from lowbit._typing import Array, ArrayT, DType
 from lowbit.backend import Backend
 from lowbit.formats import _DTYPE_NAMES, Format, FormatLike
-from lowbit.quantization import _plan
+from lowbit.quantization import _indexing, _plan
+from lowbit.quantization._indexing import Packed
 from lowbit.quantization._ops import DEQUANTIZE
 from lowbit.quantization._plan import Quantization
 from lowbit.quantization._scheme import Scheme, as_scheme, from_spec
-from lowbit.rounding import decode
+from lowbit.rounding import _checks, decode
 from lowbit.rounding._api import result_dtype
 
 PART_NAMES = ("codes", "stored_scales", "global_scale")
@@ -26,8 +27,8 @@ _VERSION = "lowbit.QTensor/1"
 class QTensor(Generic[ArrayT]):
     """Codes and the scales of their blocks: value = code's value * scale * global scale.
 
-    `quantize` makes one. It is a pytree in torch and JAX, and can be pickled. To make one from
-    stored parts, which it shares and doesn't copy:
+    `quantize` makes one. It is a pytree in torch and JAX, and can be indexed and pickled. To make
+    one from stored parts, which it shares and doesn't copy:
 
     Args:
         codes: uint8, as `pack` gives them for a format of under 8 bits; uint16 above 8 bits. The
@@ -127,6 +128,12 @@ class QTensor(Generic[ArrayT]):
         return backend.xp.result_type(backend.dtype(self._dtype))  # As an array's, not a class.
 
     @property
+    def device(self) -> Any:
+        """Where the codes lie, as the framework names it."""
+        device = find_backend("codes", self.codes).device(self.codes)
+        return getattr(self.codes, "device", None) if device is None else device
+
+    @property
     def nbytes(self) -> int:
         """The memory that the codes and all the scales take."""
         widths = (self._scheme.element.bits, self._scheme.scale.bits, 32)
@@ -138,18 +145,85 @@ class QTensor(Generic[ArrayT]):
             total += size
         return total
 
-    def dequantize(self, dtype: FormatLike | None = None) -> ArrayT:
+    def dequantize(self, dtype: FormatLike | None = None, *, out: ArrayT | None = None) -> ArrayT:
         """The values, computed in float32 and rounded to nearest in `dtype`.
+
+        Where a code and its scales are finite, so is the value: it is clamped to the dtype's range.
+
+        Args:
+            dtype: By default that of `out`, or else the QTensor's own.
+            out: An array of the values' shape to write them to, in torch or NumPy. It is returned.
 
         >>> import numpy as np, lowbit
         >>> lowbit.quantize(np.array([0.1, 0.4, 3.0]), "mxfp4").dequantize("float16")
         array([0. , 0.5, 3. ], dtype=float16)
         """
         backend, shape = find_backend("codes", self.codes), self.shape
+        if dtype is None and out is not None and backend.owns(out):
+            dtype = _checks.float_dtype(backend, "out", out)
         result = _float_name(backend, self._dtype if dtype is None else dtype)
         plan = Quantization(_plan.for_rank(self._scheme, len(shape)), result)
         _plan.check_parts(backend, plan.scheme, self._parts, shape)
-        return backend._run(DEQUANTIZE, Call(plan, self._parts, shape=shape))[0]
+        call = Call(plan, self._parts, shape=shape)
+        if out is None:
+            return backend._run(DEQUANTIZE, call)[0]
+        _checks.out(backend, out, cast(Array, self), result)  # It reads the shape and the device.
+        if _core_can_fill(backend, out, self._parts):
+            backend._run(DEQUANTIZE, call, [out])
+        else:
+            out[...] = backend._run(DEQUANTIZE, call)[0]
+        return out
+
+    def __len__(self) -> int:
+        if self.ndim == 0:
+            raise TypeError("a QTensor with no axes has no len()")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[QTensor[ArrayT]]:
+        return (self[row] for row in range(len(self)))
+
+    def __getitem__(self, index: object) -> QTensor[ArrayT]:
+        """The values at `index`, still packed. Ints and slices share the codes, as in an array.
+
+        It takes ints, slices, ``...`` and one array or list. The last axis takes only a slice that
+        starts on a block and cuts no byte. Where rows are taken out of blocks that span several,
+        each gets a copy of its scales, and the result's scheme has blocks of one row.
+
+        >>> import numpy as np, lowbit
+        >>> q = lowbit.quantize(np.ones((8, 4, 64), np.float32), "mxfp4")
+        >>> q[-1].shape, q[[0, 5], ::2].shape, q[..., 32:].shape
+        ((4, 64), (2, 2, 64), (8, 4, 32))
+        """
+        return _of(_indexing.take(self._packed(), index), self._dtype)
+
+    @staticmethod
+    def concatenate(tensors: Sequence[QTensor[ArrayT]], axis: int = 0) -> QTensor[ArrayT]:
+        """Joins QTensors of one scheme and dtype along `axis`. No value changes.
+
+        Their global scales must be equal. Where blocks that span rows would not line up, or single
+        scales differ, each row gets a copy of its scales, as in indexing.
+
+        >>> import numpy as np, lowbit
+        >>> q = lowbit.quantize(np.ones((3, 64), np.float32), "nvfp4")
+        >>> QTensor.concatenate([q, q[:2]])
+        QTensor(nvfp4, shape=(5, 64), dtype=float32, nbytes=184)
+        """
+        pieces = _pieces(tensors)
+        return _of(_indexing.concatenate(pieces, axis), tensors[0]._dtype)
+
+    @staticmethod
+    def stack(tensors: Sequence[QTensor[ArrayT]]) -> QTensor[ArrayT]:
+        """Joins QTensors of one scheme, dtype and shape along a new first axis, as vmap would.
+
+        >>> import numpy as np, lowbit
+        >>> experts = [lowbit.quantize(np.full((3, 64), size), "nvfp4") for size in (21.0, 42.0)]
+        >>> QTensor.stack(experts).global_scale.tolist()
+        [0.0078125, 0.015625]
+        """
+        return _of(_indexing.stack(_pieces(tensors)), tensors[0]._dtype)
 
     def to(self, device: object) -> QTensor[ArrayT]:
         """The same codes and scales on `device`, given as the framework names it.
@@ -225,6 +299,11 @@ class QTensor(Generic[ArrayT]):
         self._scheme, self._dtype, self._padding = parse_header(header)
         self._parts = tuple(_viewed(part, "int16", "uint16") for part in parts)
 
+    def _packed(self) -> Packed:
+        # torch can neither gather nor join uint16 everywhere.
+        parts = [_viewed(part, "uint16", "int16") for part in self._parts]
+        return Packed(parts, self._scheme, self.shape)
+
     def _header(self) -> str:
         """All but the arrays. Saved files hold this text."""
         return f"{_VERSION} {self._scheme._spec} {self._dtype} {self._padding}"
@@ -238,6 +317,32 @@ def assemble(parts: Sequence[ArrayT], scheme: Scheme, dtype: str, padding: int) 
     q: QTensor[ArrayT] = object.__new__(QTensor)
     q._parts, q._scheme, q._dtype, q._padding = tuple(parts), scheme, dtype, padding
     return q
+
+
+def _of(packed: Packed, dtype: str) -> QTensor[Any]:
+    parts = [_viewed(part, "int16", "uint16") for part in packed.parts]
+    return assemble(parts, packed.scheme, dtype, padding_of(packed.scheme, packed.shape))
+
+
+def _pieces(tensors: Sequence[QTensor[ArrayT]]) -> list[Packed]:
+    if not isinstance(tensors, (list, tuple)) or not tensors:
+        raise TypeError(f"tensors must be a list of one or more QTensors, got {tensors!r:.80}")
+    for q in tensors:
+        if not isinstance(q, QTensor):
+            raise TypeError(f"tensors must hold QTensors, got {kind_of(q)}: quantize it first")
+    kinds = {f"{q._dtype} in {find_backend('codes', q.codes).name}" for q in tensors}
+    if len(kinds) > 1:
+        raise TypeError(f"tensors must have one dtype and framework, got {sorted(kinds)}")
+    return [q._packed() for q in tensors]
+
+
+def _core_can_fill(backend: Backend, out: Any, parts: Sequence[Any]) -> bool:
+    """Whether `out` is contiguous, and it and the parts lie apart in memory that the core reads."""
+    host = backend._host(out)
+    if host is None or not all(backend._host(x) and host.is_contiguous(x) for x in (out, *parts)):
+        return False
+    begin, end = host.address(out), host.address(out) + out.nbytes
+    return not any(begin - x.nbytes < host.address(x) < end for x in parts)
 
 
 def parse_header(header: str) -> tuple[Scheme, str, int]:

@@ -101,6 +101,11 @@ class Scheme:
         return self.scale.mantissa_bits == 0
 
     @property
+    def _needs_peak(self) -> bool:
+        """Whether some scale depends on the largest magnitude of the whole array."""
+        return self.block is None or self.global_scale
+
+    @property
     def _scale_dtype(self) -> str:
         return "float32" if self._has_float32_scales else code_dtype(self.scale)
 
@@ -156,7 +161,7 @@ NAMED_SCHEMES = {
         Scheme(E2M1, 16, E4M3, global_scale=True, name="nvfp4"),
     )
 }
-_BY_SPEC = {scheme._spec: scheme for scheme in NAMED_SCHEMES.values()}
+BY_SPEC = {scheme._spec: scheme for scheme in NAMED_SCHEMES.values()}
 
 
 def as_scheme(scheme: SchemeLike) -> Scheme:
@@ -177,8 +182,8 @@ def as_scheme(scheme: SchemeLike) -> Scheme:
 
 def from_spec(spec: str) -> Scheme:
     """The inverse of `Scheme._spec`, which saved tensors and saved programs hold."""
-    if spec in _BY_SPEC:
-        return _BY_SPEC[spec]
+    if spec in BY_SPEC:
+        return BY_SPEC[spec]
     try:
         element, sides, scale, *rest = spec.split("/")
         block = [None if side == "all" else int(side) for side in sides.split("x")]

@@ -59,7 +59,7 @@ def run(
     call = Call(call.plan, arrays, stream, call.examples, call.shape)
     if out is None:
         return _operator_for(op, call).call(call)
-    if _state.is_transformed():  # Every transform has a rule for this write.
+    if _state.is_transformed() or not op.elementwise:  # Every transform has a rule for this write.
         return [out[0].copy_(_operator_for(op, call).call(call)[0])]
     _operator_for(op, call).call_into(call, out[0])
     return out

@@ -16,6 +16,7 @@ from lowbit._typing import Key, Offset
 from lowbit.backend import Backend
 from lowbit.overflow import _stats
 from lowbit.overflow._warnings import WARN, Wording
+from lowbit.quantization import _warnings
 from lowbit.torch_backend import (
     _distributed,
     _gradients,
@@ -106,3 +107,4 @@ for _op in OPERATORS:
 # A compiled program must warn even where it drops the result.
 torch.fx.node.has_side_effect(torch.ops.lowbit._warn.default)
 _internals.mark_constant(_stats.question)
+_internals.mark_constant(_warnings.warn)

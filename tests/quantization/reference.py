@@ -1,6 +1,8 @@
 """The specification of scaled quantization, a block at a time in NumPy's own float32 arithmetic."""
 
+import ml_dtypes
 import numpy as np
+import pytest
 
 from lowbit import Scheme, as_scheme
 from lowbit.formats import Format
@@ -27,7 +29,10 @@ OWN = [
 ]
 SCHEMES = [*map(as_scheme, NAMED), *OWN]
 
-TINY = np.float32(2.0**-149)
+# For tests that try every scheme on every input.
+ILL_SUITED = pytest.mark.filterwarnings("ignore:(the blocks of|some blocks are too)")
+
+TINY, LARGEST = np.float32(2.0**-149), np.finfo(np.float32).max
 
 
 def as_float32(x):
@@ -53,7 +58,14 @@ def blocks(scheme, shape):
     return grid, [(at, block(at)) for at in np.ndindex(grid)]
 
 
-def fitted(amax, top):
+def least_float32_from(wide):
+    near = wide.astype(np.float32)
+    return np.where(near < wide, np.nextafter(near, np.float32("inf")), near)
+
+
+def fitted(amax, top, rule=None):
+    if rule == "ceil":
+        return least_float32_from(np.float64(amax) / top)
     ratio = amax / np.float32(top)
     return np.where(ratio < 2.0**-126, ratio + TINY, ratio)
 
@@ -65,13 +77,15 @@ def stored_scales(amax, scheme, rule, global_scale):
         power = exponent - np.frexp(top)[1] + ((fraction > np.frexp(top)[0]) & (rule == "ceil"))
         code = np.where(amax == 0, 0, np.clip(power + 127, 0, 255))
         return np.where(np.isfinite(amax), code, 255).astype(np.uint8)
-    scale = fitted(amax, top)
+    scale = fitted(amax, top, rule)
     if global_scale is not None:
-        scale = np.minimum(scale / global_scale, np.float32(fmt.max))
+        exact = fitted(amax, top * np.float64(global_scale), "ceil")
+        scale = np.minimum(exact if rule == "ceil" else scale / global_scale, np.float32(fmt.max))
     scale = np.maximum(scale, np.float32(fmt.min_subnormal))
     scale = np.where(amax == 0, np.float32(fmt.min_normal), scale)
     scale = np.where(np.isfinite(amax) & np.isfinite(scale), scale, np.float32("nan"))
-    return scale if fmt.bits == 32 else np.asarray(rounding.encode(scale, fmt))
+    mode = "up" if rule == "ceil" else "nearest"
+    return scale if fmt.bits == 32 else np.asarray(rounding.encode(scale, fmt, mode))
 
 
 def pack(codes, bits):
@@ -93,7 +107,7 @@ def quantize(x, scheme, mode="nearest", key=0, rule=None):
     global_scale, factor = None, np.float32(1)
     if scheme.global_scale:
         largest = np.abs(x[np.isfinite(x)]).max(initial=0)
-        factor = fitted(largest, scheme.element.max * scheme.scale.max)
+        factor = fitted(largest, scheme.element.max * scheme.scale.max, rule)
         factor = global_scale = np.where(largest == 0, np.float32(2.0**-126), factor)
     stored = stored_scales(amax, scheme, rule, global_scale)
     scales = stored if scheme.scale.bits == 32 else rounding.decode(stored, scheme.scale)
@@ -106,8 +120,15 @@ def quantize(x, scheme, mode="nearest", key=0, rule=None):
     random = rounding.random_bits(x.shape, key) if mode == "stochastic" else None
     codes = np.asarray(rounding.encode(quotient, scheme.element, mode, True, random))
     values = rounding.decode(codes, scheme.element).astype(np.float32) * spread * factor
+    values = np.where(np.isfinite(spread), values.clip(-LARGEST, LARGEST), values)
     parts = (pack(codes, scheme.element.bits), stored)
     return (parts if global_scale is None else (*parts, global_scale)), np.asarray(values)
+
+
+def narrow(values, dtype):
+    """The float32 `values` in `dtype`. Those that are finite stay so."""
+    top = np.float32(min(float(ml_dtypes.finfo(dtype).max), float(LARGEST)))
+    return rounding.narrow(np.where(np.isfinite(values), values.clip(-top, top), values), dtype)
 
 
 def parts_of(q):

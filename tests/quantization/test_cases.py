@@ -2,12 +2,13 @@
 
 import tracemalloc
 
+import ml_dtypes
 import numpy as np
 import pytest
 
 import lowbit
 from lowbit import Scheme, fake_quantize, quantize
-from tests.quantization.reference import NAMED, SCHEMES, weights
+from tests.quantization.reference import ILL_SUITED, NAMED, SCHEMES, weights
 
 pytestmark = pytest.mark.usefixtures("isa")
 
@@ -52,8 +53,37 @@ def test_what_is_not_finite_spoils_its_own_block_only(scheme, block, trouble):
 
 def test_a_scale_too_large_for_its_format_is_visible():
     for scale in ("e4m3", "fp16"):
-        values = fake_quantize(np.float32([1e9, 1, 6, 3]), Scheme("e2m1", 2, scale))
+        with pytest.warns(UserWarning, match="too large .* global_scale=True"):
+            values = fake_quantize(np.float32([1e9, 1, 6, 3]), Scheme("e2m1", 2, scale))
         np.testing.assert_array_equal(values, [np.nan, np.nan, 6, 3])
+
+
+@ILL_SUITED
+@pytest.mark.parametrize("rule", [None, "ceil"])
+@pytest.mark.parametrize("scale", ["e4m3fnuz", "e5m2fnuz"])
+def test_a_fnuz_scale_that_overflows_gives_codes_of_zero(scale, rule):
+    q = quantize(np.float32([1e9, -1e8, 6, 3]), Scheme("e2m1", 2, scale), scale_rule=rule)
+    assert (q.stored_scales.tolist(), q.codes.tolist()) == ([0x80, 0x40], [0, 0x57])
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize("scheme", NAMED)
+def test_finite_values_come_back_finite(scheme, dtype):
+    top = float(ml_dtypes.finfo(dtype).max)
+    x = np.repeat([[top], [-top], [top / 65504 * 58000]], 40, axis=1).astype(dtype)
+    for rule, mode in [(None, "nearest"), ("ceil", "nearest"), ("ceil", "up")]:
+        values = fake_quantize(x, scheme, rounding=mode, scale_rule=rule)
+        np.testing.assert_allclose(values.astype(float), x.astype(float), rtol=0.34)
+
+
+def test_clamping_changes_no_code_and_hides_no_inf():
+    q = quantize(np.float16([58000, -65504]), "mxfp4", scale_rule="ceil")
+    assert q.dequantize().tolist() == [65504, -65504]
+    assert q.dequantize("float32").tolist() == [65536, -65536]
+    codes = np.uint8([[0x7C, 0xFC, 0x7B, 0xFB], [0x3C, 0xBC, 0, 0x7B]])
+    q = lowbit.QTensor(codes, np.float32([[2], [np.inf]]), Scheme("e5m2", 4))
+    expected = [[np.inf, -np.inf, 65504, -65504], [np.inf, -np.inf, np.nan, np.inf]]
+    np.testing.assert_array_equal(q.dequantize("float16"), expected)
 
 
 def test_ragged_blocks_have_their_own_scales():
@@ -107,7 +137,9 @@ def test_codes_are_those_of_pack_and_encode():
         np.testing.assert_array_equal(q.codes, lowbit.pack(lowbit.encode(scaled, fmt), fmt))
 
 
-@pytest.mark.parametrize(("scheme", "rule"), [("fp8_row", None), ("mxfp4", "ceil")])
+@pytest.mark.parametrize(
+    ("scheme", "rule"), [("fp8_row", None), ("mxfp4", "ceil"), ("nvfp4", "ceil")]
+)
 def test_stochastic_rounding_is_unbiased(scheme, rule):
     row = weights((32,))
     x = np.tile(row, (20_000, 1))

@@ -9,8 +9,19 @@ import lowbit
 from lowbit import _native
 from tests.frameworks import FRAMEWORKS
 from tests.quantization import reference
-from tests.quantization.reference import NAMED, OWN, SCHEMES, hard_rows, parts_of, weights
-from tests.rounding.reference import FLOATS, MODES, assert_same, narrow
+from tests.quantization.reference import (
+    ILL_SUITED,
+    NAMED,
+    OWN,
+    SCHEMES,
+    hard_rows,
+    narrow,
+    parts_of,
+    weights,
+)
+from tests.rounding.reference import FLOATS, MODES, assert_same
+
+pytestmark = ILL_SUITED
 
 
 def check(framework, x, cases):
@@ -81,3 +92,18 @@ def test_a_qtensor_goes_into_and_out_of_a_traced_function(framework):
         values, scales = framework.prepare(lambda q: (q.dequantize(q.dtype), q.scales))(q)
         assert_same(framework.numpy(values), framework.numpy(lowbit.fake_quantize(x, scheme)))
         assert_same(framework.numpy(scales), framework.numpy(q.scales))
+
+
+def test_blocks_run_along_the_axis(framework):
+    cases, options = (
+        [("mxfp4", 0), ("nvfp4", -2), (OWN[4], 0)],
+        {"rounding": "stochastic", "key": 1},
+    )
+
+    def along_each(x):
+        return tuple(lowbit.fake_quantize(x, scheme, axis, **options) for scheme, axis in cases)
+
+    x = weights((40, 19, 6))
+    for got, (scheme, axis) in zip(framework.run(along_each, x), cases):
+        _, values = reference.quantize(np.moveaxis(x, axis, -1), scheme, "stochastic", 1)
+        assert_same(got, np.moveaxis(values, -1, axis))

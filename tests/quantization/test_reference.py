@@ -8,8 +8,10 @@ import pytest
 import lowbit
 from lowbit import Format, Scheme, _native
 from tests.quantization import reference
-from tests.quantization.reference import SCHEMES, hard_rows, parts_of, weights
-from tests.rounding.reference import FLOATS, MODES, assert_same, narrow
+from tests.quantization.reference import ILL_SUITED, SCHEMES, hard_rows, narrow, parts_of, weights
+from tests.rounding.reference import FLOATS, MODES, assert_same
+
+pytestmark = ILL_SUITED
 
 
 def check(x, scheme, mode="nearest", rule=None, results=()):
@@ -27,8 +29,8 @@ def check(x, scheme, mode="nearest", rule=None, results=()):
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
 def test_hard_values(isa, scheme, sample):
-    rules = ["floor", "ceil"] if scheme.scale == lowbit.E8M0 else [None]
-    cases = [(dtype, "nearest", rules[0]) for dtype in FLOATS]
+    rules = ["floor", "ceil"] if scheme.scale == lowbit.E8M0 else [None, "ceil"]
+    cases = [(dtype, "nearest", rules[0]) for dtype in FLOATS] + [("float32", "nearest", "ceil")]
     for dtype, mode, rule in cases + sample(itertools.product(FLOATS, MODES, rules), 2):
         x = hard_rows(dtype)
         check(x, scheme, mode, rule, FLOATS)
@@ -80,9 +82,9 @@ def test_random_schemes_and_shapes_give_the_portable_bytes(use_isa, sample):
         with np.errstate(over="ignore"):
             x = (weights(shape, seed=seed) * size).astype(weights(0, pick(*FLOATS)).dtype)
         x.flat[rng.integers(x.size)] = pick(0, 0, np.nan, np.inf)
-        mode, results = pick("nearest", *MODES), []
+        mode, rule, results = pick("nearest", *MODES), pick(None, "ceil"), []
         for path in _native.choices():
             use_isa(path)
-            q = lowbit.quantize(x, scheme, rounding=mode, key=seed)
+            q = lowbit.quantize(x, scheme, rounding=mode, key=seed, scale_rule=rule)
             results.append([each.tobytes() for each in (*parts_of(q), q.dequantize())])
         assert results.count(results[-1]) == len(results), f"{scheme!r} {x.dtype} {mode} {seed}"

@@ -26,6 +26,12 @@ void run_quantize(const Plan& plan, const py::tuple& sizes, uintptr_t in, uintpt
            threads.parallel_for, {run, distance, reinterpret_cast<const uint32_t*>(largest)});
 }
 
+uint32_t run_peak(const Plan& plan, const py::tuple& sizes, uintptr_t in, const Threads& threads) {
+  const Grid grid = Grid::from_sizes(integers(sizes));
+  const WithoutGil released(grid.elements());
+  return find_peaks(plan, grid, memory_at(in), threads.parallel_for)[0];
+}
+
 void run_dequantize(const Plan& plan, const py::tuple& sizes, const std::vector<uintptr_t>& parts,
                     uintptr_t out, const Threads& threads) {
   const Grid grid = Grid::from_sizes(integers(sizes));
@@ -39,6 +45,7 @@ const Bindings kQuantizationBindings([](py::module_& module) {
         return Plan::from_words(words.data(), words.size());
       }))
       .def("quantize", run_quantize)
+      .def("peak", run_peak)
       .def("dequantize", run_dequantize);
 });
 

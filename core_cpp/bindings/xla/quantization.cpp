@@ -22,9 +22,10 @@ Parts parts_of(const Plan& plan, const Grid& grid, const ffi::AnyBuffer& codes,
           plan.rule.has_global_scale ? data_of(global_scales, grid.examples * 4) : nullptr};
 }
 
-// `keys` holds the high and the low word of each example's key.
+// `keys` holds the high and the low word of each example's key. `peaks` may be empty.
 ffi::Error handle_quantize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer keys,
-                           ffi::Result<ffi::AnyBuffer> codes, ffi::Result<ffi::AnyBuffer> scales,
+                           ffi::AnyBuffer peaks, ffi::Result<ffi::AnyBuffer> codes,
+                           ffi::Result<ffi::AnyBuffer> scales,
                            ffi::Result<ffi::AnyBuffer> global_scales, Spare, Words words,
                            Sizes sizes) {
   return run_on(pool, [&](const ParallelFor& threads) {
@@ -33,8 +34,12 @@ ffi::Error handle_quantize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffe
     const auto* key = static_cast<const uint32_t*>(data_of(keys, grid.examples * 8));
     std::vector<Stream> streams(grid.examples);
     for (Stream& stream : streams) stream = {uint64_t{key[0]} << 32 | key[1], 0}, key += 2;
+    Whole whole;
+    if (peaks.size_bytes() > 0) {
+      whole.largest = static_cast<const uint32_t*>(data_of(peaks, grid.examples * 4));
+    }
     quantize(plan, grid, data_of(x, grid.elements() * size_of(plan.floats)), streams.data(),
-             parts_of(plan, grid, *codes, *scales, *global_scales), threads);
+             parts_of(plan, grid, *codes, *scales, *global_scales), threads, whole);
   });
 }
 
@@ -52,6 +57,7 @@ ffi::Error handle_dequantize(ffi::ThreadPool pool, ffi::AnyBuffer codes, ffi::An
 XLA_FFI_DEFINE_HANDLER(kQuantize, handle_quantize,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::ThreadPool>()
+                           .Arg<ffi::AnyBuffer>()
                            .Arg<ffi::AnyBuffer>()
                            .Arg<ffi::AnyBuffer>()
                            .Ret<ffi::AnyBuffer>()

@@ -22,12 +22,12 @@ void divide_any(Dtype source, Dtype result, Run run, BlockScales blocks, bool re
 }
 
 void multiply_any(Dtype source, Dtype result, Run run, BlockScales blocks, float global_scale,
-                  bool exact) {
+                  Products products) {
   with_layout(result, [&](auto layout) {
     using Result = decltype(layout);
     if (source == Dtype::kBfloat16)
-      return multiply<Bfloat16, Result>(run, blocks, global_scale, exact);
-    return multiply<Float32, Result>(run, blocks, global_scale, exact);
+      return multiply<Bfloat16, Result>(run, blocks, global_scale, products);
+    return multiply<Float32, Result>(run, blocks, global_scale, products);
   });
 }
 

@@ -29,6 +29,13 @@ struct ScaleRule {
   float scale_min_subnormal;
 };
 
+// What is known of the products of a run's elements and their scales.
+struct Products {
+  bool exact;     // There is no global scale, and the elements' own type could hold each of them.
+  bool in_range;  // None is above `limit`.
+  float limit;    // What the products of finite factors are clamped to.
+};
+
 struct QuantizationKernels {
   // Raises each of the padded `maxima` to the largest magnitude in its block, as float32 bits. The
   // run starts with a block, and its last one may be short.
@@ -44,8 +51,7 @@ struct QuantizationKernels {
   // bfloat16, where what lies below the normal range is not exact.
   void (*divide)(Dtype source, Dtype result, Run, BlockScales, bool reciprocal);
   // bfloat16 or float32 times their scales and then the global one, to nearest in `result`.
-  // `exact` promises that there is no global scale, and that `source` could hold each product.
-  void (*multiply)(Dtype source, Dtype result, Run, BlockScales, float global_scale, bool exact);
+  void (*multiply)(Dtype source, Dtype result, Run, BlockScales, float global_scale, Products);
 
   static const QuantizationKernels avx512, avx2, neon, baseline;
 };

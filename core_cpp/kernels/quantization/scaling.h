@@ -23,13 +23,30 @@ inline void fit_exponents(const ScaleRule& rule, Run run) {
   }
 }
 
+// a / b rounded up, for magnitudes. Doubles hold the quotient's product with b exactly.
+LOWBIT_INLINE F32 divide_up(F32 a, float b) {
+  using Doubles = Vector<double, kFloats>;
+  const F32 near = a / b;
+  const Doubles excess =
+      __builtin_convertvector(near, Doubles) * double{b} - __builtin_convertvector(a, Doubles);
+  const U32 is_short = (U32) __builtin_convertvector(excess, F32) >> 31;
+  return (F32)((U32)near + ((U32)near < Float32::kInf ? is_short : U32{}));
+}
+
 inline void fit_scales(const ScaleRule& rule, float global_scale, Run run) {
   for (size_t at = 0; at < run.count; at += kFloats) {
     const F32 largest = load<F32>(static_cast<const float*>(run.in) + at);
-    F32 scale = largest / rule.element_max;
-    scale = scale < 0x1p-126f ? (F32)((U32)scale + 1) : scale;
+    F32 scale;
+    if (rule.ceil) {
+      scale = rule.has_global_scale ? divide_up(largest, global_scale) : largest;
+      scale = divide_up(scale, rule.element_max);
+    } else {
+      scale = largest / rule.element_max;
+      scale = scale < 0x1p-126f ? (F32)((U32)scale + 1) : scale;
+      if (rule.has_global_scale) scale /= global_scale;
+    }
     const auto finite = [](F32 x) { return greater(splat<U32>(Float32::kInf), (U32)x); };
-    if (rule.has_global_scale) scale = min(scale / global_scale, splat_float(rule.scale_max));
+    if (rule.has_global_scale) scale = min(scale, splat_float(rule.scale_max));
     scale = max(scale, splat_float(rule.scale_min_subnormal));
     scale = largest == 0 ? splat_float(rule.scale_min_normal) : scale;
     store(static_cast<uint32_t*>(run.out) + at,
@@ -156,11 +173,20 @@ void multiply_in_bfloat16(Run run, BlockScales blocks, float global_scale) {
 }
 
 template <class F, class Result>
-void multiply(Run run, BlockScales blocks, float global_scale, bool exact) {
+void multiply(Run run, BlockScales blocks, float global_scale, Products products) {
   using In = typename F::Bits;
   using Out = typename Result::Bits;
+  if (!products.in_range) {
+    return for_each_step<kFloats, In, Out>(run, blocks, [=](auto* in, auto* out, F32 by) {
+      const auto size = [](F32 x) { return (U32)x & Float32::kMagnitude; };
+      const F32 x = load_floats<F>(in), product = x * by * global_scale;
+      const U32 largest_factor = max(max(size(x), size(by)), size(splat_float(global_scale)));
+      const F32 limit = splat_float(products.limit), clamped = max(min(product, limit), -limit);
+      store_floats<Result>(out, largest_factor < Float32::kInf ? clamped : product);
+    });
+  }
   if (std::is_same_v<F, Bfloat16> && std::is_same_v<Result, F> && suits_both_vectors(blocks)) {
-    if (exact) return multiply_in_bfloat16<true>(run, blocks, 1);
+    if (products.exact) return multiply_in_bfloat16<true>(run, blocks, 1);
     return multiply_in_bfloat16<false>(run, blocks, global_scale);
   }
   for_each_step<kFloats, In, Out>(run, blocks, [=](auto* in, auto* out, F32 by) {
