@@ -1,0 +1,90 @@
+"""Which layers of a live model are quantized: those whose weights `convert` would take."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar, Union
+
+from lowbit.checkpoints._selection import HEADS, Patterns, named_role
+
+ModuleT = TypeVar("ModuleT")
+PatternsLike = Union[str, Iterable[str]]
+
+# What torch.compile, DistributedDataParallel and peft add to a layer's name.
+_WRAPPERS = re.compile(
+    r"^((_orig_mod|module|base_model\.model)\.)+"
+    r"|\.(base_layer|original_module|modules_to_save\.[^.]+)$"
+)
+_ADAPTER = re.compile(r"(^|\.)lora_[AB]\.")
+
+
+@dataclass(frozen=True)
+class Layer(Generic[ModuleT]):
+    """A weight that inputs are multiplied by, or an embedding's table.
+
+    Attributes:
+        path: The module's name in the model, which is "" for the model itself.
+        attribute: Which attribute of `module` holds the weight.
+        transposed: Whether its last two axes are [in, out].
+        stacked: Whether a first axis counts experts, or layers that are scanned over.
+    """
+
+    path: str
+    module: ModuleT
+    attribute: str
+    transposed: bool = False
+    stacked: bool = False
+    is_embedding: bool = False
+
+    @property
+    def weight_name(self) -> str:
+        return joined(self.path, self.attribute)
+
+    @property
+    def name(self) -> str:
+        """What users call it: the module's name, or the weight's where a module has several."""
+        is_only = self.attribute in ("weight", "kernel", "embedding")
+        return self.path if is_only else self.weight_name
+
+
+def joined(path: str, name: str) -> str:
+    return f"{path}.{name}" if path else name
+
+
+def choose(
+    layers: Sequence[Layer[ModuleT]],
+    names: Sequence[str],
+    tied: Collection[str],
+    skip: PatternsLike,
+    include: PatternsLike,
+) -> list[Layer[ModuleT]]:
+    """Each chosen layer once. A module with several names is in `layers` under each of them.
+
+    Args:
+        names: Those of all the model's tensors. A pattern must match one.
+        tied: The names of the weights that another module has too.
+    """
+    skipped = Patterns("skip", skip).matching(names, [f"{head}.weight" for head in HEADS])
+    included = Patterns("include", include).matching(names)
+    aliases: dict[tuple[int, str], list[Layer[ModuleT]]] = {}
+    for layer in layers:
+        aliases.setdefault((id(layer.module), layer.attribute), []).append(layer)
+
+    def is_chosen(same: list[Layer[ModuleT]]) -> bool:
+        own = {layer.weight_name for layer in same}
+        is_ordinary = own.isdisjoint(tied) and not any(map(_has_a_role, same))
+        return own.isdisjoint(skipped) and (is_ordinary or not own.isdisjoint(included))
+
+    if included and included.isdisjoint(layer.weight_name for layer in layers):
+        raise ValueError(
+            f"include matches only tensors that can't be quantized here, such as {min(included)}: "
+            "name a linear layer"
+        )
+    return [same[0] for same in aliases.values() if is_chosen(same)]
+
+
+def _has_a_role(layer: Layer[ModuleT]) -> bool:
+    name = _WRAPPERS.sub("", layer.name)
+    return layer.is_embedding or bool(named_role(name) or _ADAPTER.search(name))

@@ -1,0 +1,55 @@
+"""Finds a Flax NNX model's linear layers, and chooses among them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from flax import nnx
+
+from lowbit._arguments import kind_of
+from lowbit._models._choice import Layer, PatternsLike, choose, joined
+
+
+def chosen(
+    model: nnx.Module, skip: PatternsLike = (), include: PatternsLike = (), embeddings: bool = False
+) -> list[Layer[nnx.Module]]:
+    """The layers to quantize, in the model's order. With `embeddings`, `include` may name those."""
+    found = [layer for layer in layers(model) if embeddings or not layer.is_embedding]
+    owners: dict[int, dict[str, int]] = {}
+    for path, holder, attribute, variable in variables(model):
+        owners.setdefault(id(variable), {})[joined(path, attribute)] = id(holder)
+    tied = {name for each in owners.values() if len(set(each.values())) > 1 for name in each}
+    return choose(found, [name for each in owners.values() for name in each], tied, skip, include)
+
+
+def layers(model: nnx.Module) -> list[Layer[nnx.Module]]:
+    """Every `nnx.Linear` and `nnx.Embed` that is not yet packed, under each of its names."""
+    if not isinstance(model, nnx.Module):
+        raise TypeError(f"model must be a flax.nnx.Module, got {kind_of(model)}")
+    found: list[Layer[nnx.Module]] = []
+    for path, holder, attribute, variable in variables(model):
+        if isinstance(holder, nnx.Linear) and attribute == "kernel":
+            found.append(Layer(path, holder, attribute, True, stacked=len(variable.shape) > 2))
+        elif isinstance(holder, nnx.Embed) and attribute == "embedding":
+            found.append(Layer(path, holder, attribute, is_embedding=True))
+    return found
+
+
+def variables(
+    node: object, path: str = "", above: tuple[int, ...] = ()
+) -> Iterator[tuple[str, object, str, nnx.Variable[object]]]:
+    """Each variable, after its holder's name, its holder and its attribute there.
+
+    Flax's own walks visit what is shared only once, and so can't tell that it is tied.
+    """
+    if isinstance(node, Mapping):
+        children = dict(node)
+    elif isinstance(node, (list, tuple)):
+        children = dict(enumerate(node))
+    else:
+        children = vars(node) if isinstance(node, nnx.Pytree) else {}
+    for key, child in children.items():
+        if isinstance(child, nnx.Variable):
+            yield path, node, str(key), child
+        elif id(child) not in above:
+            yield from variables(child, joined(path, str(key)), (*above, id(node)))
