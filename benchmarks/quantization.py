@@ -1,5 +1,6 @@
 """Scaled quantization on the CPU against torchao and a plain copy."""
 
+import functools
 import logging
 
 import jax
@@ -12,6 +13,7 @@ from benchmarks._timing import best_times, print_table
 SHAPE = (4096, 4096)
 COUNT = SHAPE[0] * SHAPE[1]
 SCHEMES = ["fp8", "fp8_row", "fp8_block", "mxfp8", "mxfp6", "mxfp4", "nvfp4"]
+ROW_LENGTHS = [1, 3, 8, 9, 33, 130, 1001, 2050]
 
 
 def weights(dtype):
@@ -63,6 +65,27 @@ def against_a_copy(dtype, scheme):
     return scheme, str(dtype)[6:], *rates, min(clone, copy) / ours[-1], into_old / ours[-1]
 
 
+def corners(scheme):
+    x, options = weights(torch.bfloat16), {"rounding": "stochastic", "key": 1}
+    calls = {
+        "default": lambda: lowbit.quantize(x, scheme),
+        "mse": lambda: lowbit.quantize(x, scheme, scale_rule="mse"),
+        "transposed": lambda: lowbit.quantize(x.T, scheme),
+        "stochastic": lambda: lowbit.quantize(x, scheme, **options),
+        "both": lambda: lowbit.quantize(x.T, scheme, **options),
+    }
+    default, mse, transposed, stochastic, both = best_times(calls, rounds=5).values()
+    return scheme, mse / default, default / transposed, stochastic / both
+
+
+def by_row_length(scheme):
+    flat = weights(torch.bfloat16).flatten()[: COUNT // 4]
+    arrays = {n: flat[: len(flat) // n * n].view(-1, n) for n in (4096, *ROW_LENGTHS)}
+    calls = {n: functools.partial(lowbit.quantize, x, scheme) for n, x in arrays.items()}
+    long, *others = best_times(calls, rounds=5, least=0.005).values()
+    return scheme, *[long / seconds for seconds in others]
+
+
 def under_jit(scheme):
     x = jnp.array(weights(torch.float32).numpy(), jnp.bfloat16)
     quantize, dequantize = (
@@ -89,9 +112,20 @@ def main():
     columns = ["nearest", "stochastic", "fake_quantize", "dequantize"]
     print_table(
         f"Every scheme, {SHAPE}, one thread, Gelem/s. The last columns give dequantize's speed "
-        "over that of a copy of its output, into new memory (target 0.5) and into memory in use",
+        "over that of a copy of its output, into new memory (target 0.6) and into memory in use",
         ["scheme", "dtype", *columns, "over new copy", "over old copy"],
         [against_a_copy(dtype, scheme) for dtype in dtypes for scheme in SCHEMES],
+    )
+    print_table(
+        f'bfloat16 {SHAPE}, one thread: the time of "mse" over the default rule\'s (at most 10), and '
+        "the speed for a transposed matrix over a contiguous one's (target 0.5)",
+        ["scheme", "mse", "transposed", "transposed, stochastic"],
+        list(map(corners, SCHEMES)),
+    )
+    print_table(
+        "quantize of bfloat16 by the length of its rows, over its speed for rows of 4096",
+        ["scheme", *map(str, ROW_LENGTHS)],
+        list(map(by_row_length, SCHEMES)),
     )
     print_table(
         f"Under jax.jit, bfloat16 {SHAPE}, all threads, Gelem/s",

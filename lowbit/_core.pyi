@@ -49,6 +49,7 @@ class Quantization:
         self,
         grid: tuple[int, ...],
         source: int,
+        transposed: bool,
         streams: int,
         run: int,
         distance: int,

@@ -122,6 +122,10 @@ class Op(ABC, Generic[Plan]):
         """
         return None
 
+    def needs_whole(self, plan: Plan) -> bool:
+        """Whether this plan's work can't be split at all, whatever its `grains`."""
+        return False
+
     def peak(self, backend: Backend, call: Call[Plan]) -> Array | None:
         """An integer that a shard needs of the whole: its maximum comes as one more array."""
         return None

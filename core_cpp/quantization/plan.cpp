@@ -25,7 +25,8 @@ bool is_valid(const Plan& plan) {
          (quotients == Dtype::kFloat32 || quotients == Dtype::kBfloat16) &&
          (values == Dtype::kFloat32 || values == Dtype::kBfloat16) &&
          plan.encode_scales.source == Dtype::kFloat32 &&
-         plan.decode_scales.result == Dtype::kFloat32;
+         plan.decode_scales.result == Dtype::kFloat32 && plan.search.count >= 1 &&
+         plan.search.count <= int32_t{kMostCandidates};
 }
 
 }  // namespace

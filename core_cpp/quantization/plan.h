@@ -18,6 +18,7 @@ struct Plan {
   float floats_max;      // What dequantizing clamps finite products to.
   Conversion encode_elements, decode_elements;
   Conversion encode_scales, decode_scales;  // Unused for float32 scales.
+  Search search;
 
   // Reads the fields above, in order. Throws std::invalid_argument if they make no sense.
   static Plan from_words(const int32_t* words, size_t count);

@@ -2,46 +2,65 @@
 
 #include <atomic>
 #include <cmath>
-#include <cstring>
+#include <memory>
 
-#include "dispatch.h"
 #include "pages.h"
-#include "quantization/tiling.h"
+#include "quantization/search.h"
+#include "strided_copy.h"
 
 namespace lowbit {
 namespace {
 
 constexpr uint32_t kInfBits = 0x7F800000;
 
-template <class T, size_t kCount>
-struct alignas(64) Padded {
-  T items[kCount + kPadding / sizeof(T)];
-};
+using Maxima = Padded<uint32_t, kMostBlocks>;
 
-template <class T>
-auto* bytes_at(T* data, int64_t offset) {
-  return static_cast<std::conditional_t<std::is_const_v<T>, const uint8_t, uint8_t>*>(data) +
-         offset;
-}
-
-float float_at(const void* data, int64_t index) {
-  float value;
-  std::memcpy(&value, bytes_at(data, index * sizeof value), sizeof value);
-  return value;
-}
-
-void decode_scales(const Plan& plan, const void* stored, size_t count, float* scales) {
-  if (plan.scale_kind != ScaleKind::kFloat32) {
-    return plan.decode_scales({stored, scales, count, false}, {});
+uint32_t largest_finite_in(Dtype dtype, const void* in, int64_t count) {
+  uint32_t largest = 0;
+  for (int64_t at = 0; at < count; at += kMostBlocks) {
+    const int64_t now = std::min(kMostBlocks, count - at);
+    Maxima each{};
+    kernels<QuantizationKernels>().measure(dtype, bytes_at(in, at * size_of(dtype)), now, now, 1,
+                                           each.items);
+    for (const uint32_t size : each.items) largest = std::max(largest, size < kInfBits ? size : 0);
   }
-  std::memcpy(scales, stored, count * sizeof(float));
+  return largest;
 }
 
-// Whether these E8M0 scales keep every element, which is at least 2^-64, from 2^-126 up.
-bool none_can_underflow(const uint8_t* scales, size_t count) {
-  uint8_t least = UINT8_MAX;
-  for (size_t i = 0; i < count; ++i) least = std::min(least, scales[i]);
-  return least >= 127 - 62;
+// The default scales of blocks with these padded maxima.
+void store_scales(const Plan& plan, const uint32_t* maxima, size_t count, float global_scale,
+                  void* to) {
+  Maxima fitted;
+  const Run run{maxima, fitted.items, count, false};
+  if (plan.scale_kind == ScaleKind::kPowerOfTwo) {
+    kernels<QuantizationKernels>().fit_exponents(plan.rule, run);
+  } else {
+    kernels<QuantizationKernels>().fit_scales(plan.rule, global_scale, run);
+  }
+  if (plan.scale_kind == ScaleKind::kRounded) {
+    return plan.encode_scales({fitted.items, to, count, false}, {});
+  }
+  std::memcpy(to, fitted.items, count * plan.scale_bytes());
+}
+
+// Each example's single or global scale.
+void store_scales_of_examples(const Plan& plan, const Grid& grid, const void* in,
+                              const uint32_t* peaks, const Parts& out, const ParallelFor& threads) {
+  const FloatMode mode;
+  const int64_t count = grid.elements() / grid.examples;
+  for (int64_t example = 0; example < grid.examples; ++example) {
+    Padded<uint32_t, 1> largest{{peaks[example]}}, scale;
+    if (grid.one_block()) {
+      void* stored = bytes_at(out.scales, example * plan.scale_bytes());
+      store_scales(plan, largest.items, 1, 1, stored);
+      const void* floats = bytes_at(in, example * count * size_of(plan.floats));
+      if (plan.search.count > 1) search_scale(plan, floats, count, stored, threads);
+      continue;
+    }
+    const ScaleRule rule{plan.rule.ceil, false, plan.global_divisor, 0, 0x1p-126f, 0x1p-149f};
+    kernels<QuantizationKernels>().fit_scales(rule, 1, {largest.items, scale.items, 1, false});
+    std::memcpy(bytes_at(out.global_scales, example * sizeof(float)), scale.items, sizeof(float));
+  }
 }
 
 // A block whose scale is not finite gets the code of zero throughout.
@@ -55,22 +74,7 @@ void clear_spoilt_blocks(const Piece& piece, size_t item_size, void* quotients) 
   }
 }
 
-// The largest magnitude of a run, or of its finite elements.
-uint32_t largest_in(Dtype dtype, const void* in, int64_t count, bool finite_only) {
-  const QuantizationKernels& k = kernels<QuantizationKernels>();
-  Padded<uint32_t, 1> whole{};
-  k.measure(dtype, in, count, count, whole.items);
-  if (!finite_only || whole.items[0] < kInfBits) return whole.items[0];
-  uint32_t largest = 0;
-  for (int64_t at = 0; at < count; at += kMostBlocks) {
-    Padded<uint32_t, kMostBlocks> each{};
-    k.measure(dtype, bytes_at(in, at * size_of(dtype)), std::min(kMostBlocks, count - at), 1,
-              each.items);
-    for (const uint32_t size : each.items) largest = std::max(largest, size < kInfBits ? size : 0);
-  }
-  return largest;
-}
-
+// Writes the codes and the blocks' scales of a contiguous array whose examples have their scales.
 class Quantizer {
  public:
   Quantizer(const Plan& plan, const Grid& grid, const void* in, const Stream* streams,
@@ -83,74 +87,63 @@ class Quantizer {
         out_(out),
         whole_(whole) {}
 
-  void run(const ParallelFor& threads) {
-    if (whole_.largest) {
-      store_scales_of_examples(whole_.largest);
-    } else if (grid_.one_block() || plan_.rule.has_global_scale) {
-      store_scales_of_examples(find_peaks(plan_, grid_, in_, threads).data());
-    }
+  void run(const ParallelFor& threads) const {
     tiling_.for_each_tile(threads, [&](const Tile& tile) { encode(tile); });
   }
 
  private:
-  using Maxima = Padded<uint32_t, kMostBlocks>;
+  using Codes = Padded<uint8_t, kScaledPiece>;
 
   const void* input(int64_t element) const {
     return bytes_at(in_, element * size_of(plan_.floats));
-  }
-
-  void* stored_scales(int64_t block) const {
-    return bytes_at(out_.scales, block * plan_.scale_bytes());
   }
 
   uint64_t index_in_whole(uint64_t index) const {
     return whole_.distance ? index / whole_.run * whole_.distance + index % whole_.run : index;
   }
 
-  void store_scales_of_examples(const uint32_t* peaks) const {
-    if (!grid_.one_block() && !plan_.rule.has_global_scale) return;
-    const FloatMode mode;
-    for (int64_t example = 0; example < grid_.examples; ++example) {
-      Padded<uint32_t, 1> largest{{peaks[example]}}, scale;
-      if (grid_.one_block()) {
-        store_scales(largest.items, 1, 1, stored_scales(example));
-        continue;
+  void measure(const Tile& tile, uint32_t* maxima) const {
+    const auto raise = [&](int64_t row, int64_t rows, uint32_t* each) {
+      kernels_.measure(plan_.floats, input((tile.row + row) * grid_.columns + tile.column),
+                       rows * tile.columns, tile.columns, grid_.block_columns, each);
+    };
+    std::memset(maxima, 0, tile.blocks * sizeof(uint32_t) + kPadding);
+    if (grid_.block_rows == 1) return raise(0, tile.rows, maxima);
+    const int64_t step = tiling_.piece_rows(), across = grid_.blocks_across();
+    if (step == 1) {
+      for (int64_t row = 0; row < tile.rows; ++row) raise(row, 1, maxima);
+      return;
+    }
+    if (across == 1) {  // Each block is one run.
+      const int64_t count = tile.rows * tile.columns;
+      return kernels_.measure(plan_.floats, input(tile.row * grid_.columns), count, count,
+                              grid_.block_rows * tile.columns, maxima);
+    }
+    for (int64_t first = 0, left_in_band = grid_.block_rows; first < tile.rows; first += step) {
+      const int64_t rows = std::min(step, tile.rows - first);
+      Padded<uint32_t, kScaledPiece> of_rows;
+      std::memset(of_rows.items, 0, rows * across * sizeof(uint32_t) + kPadding);
+      raise(first, rows, of_rows.items);
+      for (const uint32_t* row = of_rows.items; row < of_rows.items + rows * across;
+           row += across) {
+        for (int64_t i = 0; i < across; ++i) maxima[i] = std::max(maxima[i], row[i]);
+        if (--left_in_band == 0) left_in_band = grid_.block_rows, maxima += across;
       }
-      const ScaleRule rule{plan_.rule.ceil, false, plan_.global_divisor, 0, 0x1p-126f, 0x1p-149f};
-      kernels_.fit_scales(rule, 1, {largest.items, scale.items, 1, false});
-      std::memcpy(bytes_at(out_.global_scales, example * sizeof(float)), scale.items,
-                  sizeof(float));
     }
-  }
-
-  void store_scales(const uint32_t* maxima, size_t count, float global_scale, void* to) const {
-    Maxima fitted;
-    const Run run{maxima, fitted.items, count, false};
-    if (plan_.scale_kind == ScaleKind::kPowerOfTwo) {
-      kernels_.fit_exponents(plan_.rule, run);
-    } else {
-      kernels_.fit_scales(plan_.rule, global_scale, run);
-    }
-    if (plan_.scale_kind == ScaleKind::kRounded) {
-      return plan_.encode_scales({fitted.items, to, count, false}, {});
-    }
-    std::memcpy(to, fitted.items, count * plan_.scale_bytes());
   }
 
   void encode(const Tile& tile) const {
     const float global_scale =
         plan_.rule.has_global_scale ? float_at(out_.global_scales, tile.example) : 1;
+    void* stored = bytes_at(out_.scales, tile.block * plan_.scale_bytes());
     if (!grid_.one_block()) {
       Maxima maxima;
-      std::memset(maxima.items, 0, tile.blocks * sizeof(uint32_t) + kPadding);
-      for (int64_t row = tile.row; row < tile.row + tile.rows; ++row) {
-        kernels_.measure(plan_.floats, input(row * grid_.columns + tile.column), tile.columns,
-                         grid_.block_columns, maxima.items);
-      }
-      store_scales(maxima.items, tile.blocks, global_scale, stored_scales(tile.block));
+      measure(tile, maxima.items);
+      store_scales(plan_, maxima.items, tile.blocks, global_scale, stored);
+      if (plan_.search.count > 1) search_scales(plan_, grid_, tile, in_, global_scale, stored);
     }
     Padded<float, kMostBlocks> divisors;
-    decode_scales(plan_, stored_scales(tile.block), tile.blocks, divisors.items);
+    decode_scales(plan_, stored, tile.blocks, divisors.items);
     const bool reciprocal = plan_.scale_kind == ScaleKind::kPowerOfTwo;
     const bool finite =
         kernels_.make_divisors(divisors.items, tile.blocks, global_scale, reciprocal);
@@ -160,7 +153,7 @@ class Quantizer {
     const int64_t origin = tile.example * grid_.matrices * grid_.rows * grid_.columns;
     tiling_.for_each_piece(tile, divisors.items, [&](const Piece& piece) {
       alignas(64) uint32_t quotients[kScaledPiece];
-      Padded<uint8_t, kScaledPiece> unpacked;
+      Codes unpacked;
       uint8_t* codes = bytes_at(out_.codes, piece.code_byte);
       kernels_.divide(plan_.floats, elements.source,
                       {input(piece.element), quotients, piece.count, false}, piece.scales,
@@ -168,9 +161,24 @@ class Quantizer {
       if (!finite) clear_spoilt_blocks(piece, size_of(elements.source), quotients);
       elements({quotients, plan_.bits() < 8 ? unpacked.items : codes, piece.count, false},
                {stream.key, stream.index + index_in_whole(piece.element - origin)});
-      if (plan_.bits() < 8)
-        kernels<PackingKernels>().pack(plan_.bits(), unpacked.items, piece.count, codes);
+      if (plan_.bits() < 8) pack(unpacked, piece, codes);
     });
+  }
+
+  void pack(Codes& codes, const Piece& piece, uint8_t* stream) const {
+    const auto pack_run = kernels<PackingKernels>().pack;
+    const int64_t columns = grid_.columns, padded = tiling_.padded_columns();
+    if (piece.rows == 1 || padded == columns) {
+      return pack_run(plan_.bits(), codes.items, piece.count, stream);
+    }
+    Codes spaced;
+    respace(codes.items, columns, spaced.items, padded, columns, piece.rows);
+    const int64_t bytes = plan_.code_bytes(columns), padded_bytes = plan_.code_bytes(padded);
+    pack_run(plan_.bits(), spaced.items, piece.rows * padded,
+             bytes == padded_bytes ? stream : codes.items);
+    if (bytes == padded_bytes) return;
+    respace(codes.items, padded_bytes, spaced.items, bytes, bytes, piece.rows);
+    std::memcpy(stream, spaced.items, piece.rows * bytes);
   }
 
   const QuantizationKernels& kernels_ = kernels<QuantizationKernels>();
@@ -183,6 +191,45 @@ class Quantizer {
   const Whole& whole_;
 };
 
+// Copies a panel of whole rows at a time into a buffer that stays in the caches, and quantizes
+// that.
+void quantize_transposed(const Plan& plan, const Grid& grid, const void* in, const Stream* streams,
+                         const Parts& out, const ParallelFor& threads) {
+  constexpr int64_t kPanelBytes = 1 << 19, kLeastRunBytes = 256, kLine = 64;
+  const int64_t size = size_of(plan.floats), side = std::max<int64_t>(grid.block_rows, 1);
+  const int64_t lines = std::max(kPanelBytes / grid.columns, kLeastRunBytes) / kLine;
+  const int64_t height = std::min((lines * kLine / size + side - 1) / side * side, grid.rows);
+  const int64_t down = (grid.rows - 1) / height + 1, count = grid.examples * grid.matrices * down;
+  const ParallelFor here = [](int64_t all, int64_t, const Work& work) { work(0, all); };
+
+  share_out(threads, count, grid.elements(), [&](int64_t begin, int64_t end) {
+    const std::unique_ptr<char[]> memory(new char[height * grid.columns * size + kLine]);
+    char* buffer = memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % kLine;
+    for (int64_t number = begin; number < end; ++number) {
+      const int64_t matrix = number / down, example = matrix / grid.matrices;
+      const int64_t row = number % down * height, rows = std::min(height, grid.rows - row);
+      const char* from =
+          static_cast<const char*>(in) + (matrix * grid.rows * grid.columns + row) * size;
+      if (!kernels<QuantizationKernels>().transpose(size, from, grid.rows, grid.columns, rows,
+                                                    buffer)) {
+        strided_copy(size, from, {size, grid.rows * size}, buffer, {grid.columns * size, size},
+                     rows, grid.columns);
+      }
+      const Grid panel{
+          1, 1, rows, grid.columns, std::min(grid.block_rows, rows), grid.block_columns};
+      const int64_t block =
+          grid.one_block() ? example : (matrix * grid.bands() + row / side) * grid.blocks_across();
+      const Parts parts{
+          bytes_at(out.codes, (matrix * grid.rows + row) * plan.code_bytes(grid.columns)),
+          bytes_at(out.scales, block * plan.scale_bytes()),
+          plan.rule.has_global_scale ? bytes_at(out.global_scales, example * 4) : nullptr};
+      Stream stream = plan.encode_elements.reads_stream() ? streams[example] : Stream{};
+      stream.index += (matrix % grid.matrices * grid.rows + row) * grid.columns;
+      Quantizer(plan, panel, buffer, &stream, parts, {}).run(here);
+    }
+  });
+}
+
 }  // namespace
 
 std::vector<uint32_t> find_peaks(const Plan& plan, const Grid& grid, const void* in,
@@ -190,9 +237,11 @@ std::vector<uint32_t> find_peaks(const Plan& plan, const Grid& grid, const void*
   const Grid flat{grid.examples, 1, 1, grid.elements() / grid.examples, 0, 0};
   std::vector<std::atomic<uint32_t>> peaks(grid.examples);
   Tiling(plan, flat).for_each_tile(threads, [&](const Tile& tile) {
-    const int64_t first = tile.row * flat.columns + tile.column;
-    const uint32_t largest = largest_in(plan.floats, bytes_at(in, first * size_of(plan.floats)),
-                                        tile.columns, plan.rule.has_global_scale);
+    const void* run = bytes_at(in, (tile.row * flat.columns + tile.column) * size_of(plan.floats));
+    uint32_t largest = largest_in(plan.floats, run, tile.columns);
+    if (largest >= kInfBits && plan.rule.has_global_scale) {
+      largest = largest_finite_in(plan.floats, run, tile.columns);
+    }
     std::atomic<uint32_t>& shared = peaks[tile.example];
     for (uint32_t seen = shared; seen < largest && !shared.compare_exchange_weak(seen, largest);) {
     }
@@ -201,41 +250,16 @@ std::vector<uint32_t> find_peaks(const Plan& plan, const Grid& grid, const void*
 }
 
 void quantize(const Plan& plan, const Grid& grid, const void* in, const Stream* streams,
-              const Parts& out, const ParallelFor& threads, const Whole& whole) {
+              const Parts& out, const ParallelFor& threads, const Whole& whole, bool transposed) {
   ask_for_huge_pages(out.codes, grid.all_rows() * plan.code_bytes(grid.columns));
+  if (grid.one_block() || plan.rule.has_global_scale) {
+    const auto found =
+        whole.largest ? std::vector<uint32_t>{} : find_peaks(plan, grid, in, threads);
+    store_scales_of_examples(plan, grid, in, whole.largest ? whole.largest : found.data(), out,
+                             threads);
+  }
+  if (transposed) return quantize_transposed(plan, grid, in, streams, out, threads);
   Quantizer(plan, grid, in, streams, out, whole).run(threads);
-}
-
-void dequantize(const Plan& plan, const Grid& grid, const Parts& in, void* out,
-                const ParallelFor& threads) {
-  const QuantizationKernels& k = kernels<QuantizationKernels>();
-  const int64_t size = size_of(plan.floats);
-  ask_for_huge_pages(out, grid.elements() * size);
-  const Tiling tiling(plan, grid);
-  tiling.for_each_tile(threads, [&](const Tile& tile) {
-    const float global_scale =
-        plan.rule.has_global_scale ? float_at(in.global_scales, tile.example) : 1;
-    alignas(64) float scales[kMostBlocks];
-    const uint8_t* stored = bytes_at(in.scales, tile.block * plan.scale_bytes());
-    decode_scales(plan, stored, tile.blocks, scales);
-    const bool exact =
-        plan.scale_kind == ScaleKind::kPowerOfTwo && none_can_underflow(stored, tile.blocks);
-    const uint32_t largest = largest_in(Dtype::kFloat32, scales, tile.blocks, false);
-    const float top = plan.rule.element_max * float_at(&largest, 0) * std::abs(global_scale);
-    const Products products{exact, top <= plan.floats_max, plan.floats_max};
-    tiling.for_each_piece(tile, scales, [&](const Piece& piece) {
-      alignas(64) uint32_t values[kScaledPiece];
-      Padded<uint8_t, kScaledPiece> unpacked;
-      const uint8_t* codes = bytes_at(in.codes, piece.code_byte);
-      if (plan.bits() < 8)
-        kernels<PackingKernels>().unpack(plan.bits(), codes, piece.count, unpacked.items);
-      plan.decode_elements({plan.bits() < 8 ? unpacked.items : codes, values, piece.count, false},
-                           {});
-      k.multiply(plan.decode_elements.result, plan.floats,
-                 {values, bytes_at(out, piece.element * size), piece.count, false}, piece.scales,
-                 global_scale, products);
-    });
-  });
 }
 
 }  // namespace lowbit

@@ -27,8 +27,11 @@ std::vector<uint32_t> find_peaks(const Plan& plan, const Grid& grid, const void*
                                  const ParallelFor& threads);
 
 // `streams` has one for each example, and may be null unless the rounding is stochastic.
+// If `transposed`, each matrix lies in `in` column by column. Then the rows must be one run of the
+// stream, and no single scale may be searched for.
 void quantize(const Plan& plan, const Grid& grid, const void* in, const Stream* streams,
-              const Parts& out, const ParallelFor& threads, const Whole& whole = {});
+              const Parts& out, const ParallelFor& threads, const Whole& whole = {},
+              bool transposed = false);
 
 void dequantize(const Plan& plan, const Grid& grid, const Parts& in, void* out,
                 const ParallelFor& threads);

@@ -38,7 +38,8 @@ def quantize(
         key: What stochastic rounding draws from, as in `encode`.
         scale_rule: By default a scale is rounded to nearest, and one of E8M0 follows OCP's rule,
             ``"floor"``. Both may clip a block's largest elements. ``"ceil"`` takes the smallest
-            scale that clips none, so that stochastic rounding is unbiased.
+            scale that clips none, so that stochastic rounding is unbiased. ``"mse"`` tries up to
+            ten around the default, and takes the one with the least squared error in its block.
 
     >>> import numpy as np
     >>> q = quantize(np.array([[500.0, 3.0]], np.float32), "mxfp8")
@@ -117,6 +118,11 @@ def quantize_with_peak(
     plan = _checked(backend, x, scheme, rounding, scale_rule)
     call = _call(backend, plan, x, key)
     if peak is not None and scheme._needs_peak:
+        if plan.needs_whole:
+            raise ValueError(
+                f"scale_rule='mse' judges the one scale of {scheme.name} by the whole array: "
+                "quantize it in one piece"
+            )
         call.arrays = [x, peak]
         QUANTIZE.check(backend, call)
     parts = backend._run(QUANTIZE, call)

@@ -10,11 +10,16 @@ import numpy as np
 
 from lowbit import _native
 from lowbit._conversion import FLOAT_DTYPES, Conversion, code_dtype
+from lowbit._stream import row_major
 from lowbit._typing import Array
 from lowbit.formats import BF16
 from lowbit.quantization._float32 import bits_of, largest_of
 from lowbit.quantization._plan import Quantization
 from lowbit.quantization._scheme import Scheme
+from lowbit.quantization._search import search_for
+
+_MOST_CANDIDATES = 10
+_TALLEST_PANEL = 256  # The core transposes whole blocks at a time, on one thread.
 
 
 def fields(plan: Quantization) -> list[int]:
@@ -29,15 +34,21 @@ def fields(plan: Quantization) -> list[int]:
         Conversion("decode", stored, code_dtype(stored), "float32"),
     ]
     limits = [element.max, scheme.scale.max, scheme.scale.min_normal, scheme.scale.min_subnormal]
+    *search, offsets = search_for(scheme)
+    offsets = offsets if plan.rule == "mse" else (0,)
     return [
         FLOAT_DTYPES.index(plan.dtype),
         0 if scheme._has_float32_scales else 1 if scheme._has_power_of_two_scales else 2,
         plan.rule == "ceil",
         scheme.global_scale,
         *map(bits_of, limits),
-        bits_of(element.max * scheme.scale.max if scheme.global_scale else 1),
+        bits_of(plan.global_divisor if scheme.global_scale else 1),
         largest_of(plan.dtype),
         *[field for conversion in conversions for field in _native.fields(conversion)],
+        *search,
+        len(offsets),
+        *offsets,
+        *[0] * (_MOST_CANDIDATES - len(offsets)),
     ]
 
 
@@ -64,6 +75,25 @@ def grid(scheme: Scheme, shape: Sequence[int], examples: int = 0) -> tuple[int, 
         down, across = scheme.block
         sides = (min(down or rows, rows), min(across or columns, columns))
     return math.prod(shape[:examples]), math.prod(matrices), rows, columns, *sides
+
+
+def transposed_grid(
+    host: _native.Host, plan: Quantization, x: Array, examples: int
+) -> tuple[int, ...] | None:
+    """The grid under which each matrix of `x` lies column by column, if the core takes one."""
+    down = plan.scheme.block[0] if plan.scheme.block else 1
+    if x.ndim - examples < 2 or plan.needs_whole or (down or x.shape[-2]) > _TALLEST_PANEL:
+        return None
+    item = x.dtype.itemsize if host.strides_in_bytes else 1
+    # The axes from `first` to the one before the last are then the rows.
+    for first in range(x.ndim - 2, examples - 1 if down == 1 else x.ndim - 3, -1):
+        order = [*range(first), -1, *range(first, x.ndim - 1)]
+        dense = row_major([x.shape[axis] for axis in order])
+        steps = [(x.shape[axis], host.strides(x)[axis]) for axis in order]
+        if all(size == 1 or step == item * each for (size, step), each in zip(steps, dense)):
+            shape = (*x.shape[:first], math.prod(x.shape[first:-1]), x.shape[-1])
+            return grid(plan.scheme, shape, examples)
+    return None
 
 
 def peak(host: _native.Host, plan: Quantization, x: Array) -> int:

@@ -39,6 +39,9 @@ class _FromFloats(Op[Quantization]):
         if given not in ([], [(x.shape[: call.examples], "int32")]):
             raise ValueError(f"a shard's peak must be one int32 for each example, got {given}")
 
+    def needs_whole(self, plan: Quantization) -> bool:
+        return plan.needs_whole
+
     def peak(self, backend: Backend, call: _Call) -> Array | None:
         if len(call.arrays) > 1 or not call.plan.scheme._needs_peak:
             return None
@@ -60,13 +63,17 @@ class _Quantize(_FromFloats):
         return 0 not in call.arrays[0].shape and _runs(call) is not None
 
     def core(self, host: Host, call: _Call, out: Sequence[Array], is_new: bool) -> None:
-        x, *peak = map(host.contiguous, call.arrays)
+        plan, (x, *peak) = call.plan, call.arrays
         pairs = None if call.stream is None else call.stream.pairs()
         run, distance = _runs(call) or (0, 0)
-        _native.compiled(call.plan).quantize(
-            _native.grid(call.plan.scheme, x.shape, call.examples), host.address(x),
-            _core.address_of(pairs), run, distance, host.address(peak[0]) if peak else 0,
-            list(map(host.address, out)), host.threads(),
+        transposed = None
+        if not (host.is_contiguous(x) or distance):
+            transposed = _native.transposed_grid(host, plan, x, call.examples)
+        x, peak = x if transposed else host.contiguous(x), list(map(host.contiguous, peak))
+        _native.compiled(plan).quantize(
+            transposed or _native.grid(plan.scheme, x.shape, call.examples), host.address(x),
+            bool(transposed), _core.address_of(pairs), run, distance,
+            host.address(peak[0]) if peak else 0, list(map(host.address, out)), host.threads(),
         )  # fmt: skip
 
     def custom_call(self, backend: Backend, call: _Call, launch: Launch) -> list[Array]:

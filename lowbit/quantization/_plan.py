@@ -17,7 +17,7 @@ from lowbit.backend import Backend
 from lowbit.formats import E8M0
 from lowbit.quantization._scheme import Scheme, from_spec
 
-RULES = ("default", "ceil")
+RULES = ("default", "ceil", "mse")
 
 
 class Quantization(NamedTuple):
@@ -30,6 +30,16 @@ class Quantization(NamedTuple):
 
     def reads_stream(self) -> bool:
         return self.rounding == "stochastic"
+
+    @property
+    def global_divisor(self) -> float:
+        """The peak over this is the global scale. A search needs room above the default scales."""
+        return self.scheme.element.max * self.scheme.scale.max / (2 if self.rule == "mse" else 1)
+
+    @property
+    def needs_whole(self) -> bool:
+        """Whether a piece would need more of the whole array than its peak."""
+        return self.rule == "mse" and self.scheme.block is None
 
     @property
     def elements(self) -> Conversion:
@@ -63,7 +73,7 @@ def rule_of(scheme: Scheme, scale_rule: object) -> str:
     if scale_rule is None:
         return "default"
     if not isinstance(scale_rule, str) or scale_rule not in ("floor", *RULES[1:]):
-        raise ValueError(f"scale_rule must be 'floor', 'ceil' or None, got {scale_rule!r}")
+        raise ValueError(f"scale_rule must be 'floor', 'ceil', 'mse' or None, got {scale_rule!r}")
     if scale_rule == "floor" and not scheme._has_power_of_two_scales:
         raise ValueError(
             f"scale_rule='floor' is for E8M0 scales, as in the MX schemes, and {scheme.name} has "

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from types import ModuleType
 from typing import Callable
 
 from lowbit import _chunks
@@ -18,7 +17,9 @@ from lowbit._op import Result
 from lowbit._stream import Stream
 from lowbit._typing import Array
 from lowbit.backend import Backend
+from lowbit.quantization import _blocks, _search
 from lowbit.quantization import _float32 as f32
+from lowbit.quantization._blocks import spread
 from lowbit.quantization._float32 import INF, MAGNITUDE, MIN_NORMAL, NAN, SIGN
 from lowbit.quantization._plan import Quantization, codes_shape, part_types, scales_shape
 from lowbit.quantization._scheme import FP32, Scheme
@@ -46,12 +47,19 @@ def quantize(
     assert maxima is not None
     global_scale = None
     if scheme.global_scale and largest is not None:
-        ideal = _fitted(backend, plan, largest, scheme.element.max * scheme.scale.max)
+        ideal = _fitted(backend, plan, largest, plan.global_divisor)
         global_scale = xp.where(largest == 0, MIN_NORMAL, ideal)
+
+    def divisors_of(scales: Array) -> Array:
+        bits = _scale_bits(backend, scheme, scales) & MAGNITUDE  # A FNUZ NaN has its sign set.
+        if global_scale is None:
+            return bits
+        return xp.clip(f32.multiply(backend, bits, global_scale), min=1)
+
     scales = _stored_scales(backend, plan, maxima, global_scale)
-    divisors = _scale_bits(backend, scheme, scales) & MAGNITUDE  # A FNUZ NaN has its sign set.
-    if global_scale is not None:
-        divisors = xp.clip(f32.multiply(backend, divisors, global_scale), min=1)
+    if plan.rule == "mse" and 0 not in x.shape:
+        scales = _search.best_scales(backend, plan, x, examples, scales, divisors_of)
+    divisors = divisors_of(scales)
 
     def encode(x: Array, divisors: Array, start: int) -> Array:
         place = stream.advanced(xp, start) if stream is not None and start else stream
@@ -107,32 +115,13 @@ def peak(backend: Backend, plan: Quantization, x: Array, examples: int) -> Array
     return xp.max(magnitudes, axis=tuple(range(examples, x.ndim + 1)))
 
 
-def _maxima(backend: Backend, plan: Quantization, x: Array, block: Sequence[int | None]) -> Array:
+def _maxima(backend: Backend, plan: Quantization, x: Array, block: _blocks.Block) -> Array:
     """Each block's largest magnitude."""
     xp = backend.xp
     if 0 in x.shape:
         shape = scales_shape(plan.scheme, x.shape)
         return xp.zeros(shape, dtype=xp.int32, device=backend.device(x))
-    magnitudes = f32.from_floats(backend, x, plan.dtype) & MAGNITUDE
-    for axis in (-1, -2):
-        if block[axis] != 1:
-            magnitudes = _block_max(xp, magnitudes, x.ndim + axis, block[axis])
-    return magnitudes
-
-
-def _block_max(xp: ModuleType, magnitudes: Array, axis: int, side: int | None) -> Array:
-    shape, before = magnitudes.shape, (slice(None),) * axis
-    if side is None or side >= shape[axis]:
-        return xp.max(magnitudes, axis=axis, keepdims=True)
-    count = shape[axis] // side
-    whole = magnitudes[(*before, slice(count * side), ...)]
-    maxima = xp.max(
-        xp.reshape(whole, (*shape[:axis], count, side, *shape[axis + 1 :])), axis=axis + 1
-    )
-    if count * side == shape[axis]:
-        return maxima
-    ragged = magnitudes[(*before, slice(count * side, None), ...)]
-    return xp.concat([maxima, xp.max(ragged, axis=axis, keepdims=True)], axis=axis)
+    return _blocks.maxima(xp, f32.from_floats(backend, x, plan.dtype) & MAGNITUDE, block)
 
 
 def _fitted(backend: Backend, plan: Quantization, maxima: Array, top: float) -> Array:
@@ -224,15 +213,3 @@ def _by_rows(
         each = spread(xp, scales[chunk], 1, across, columns)
         out[chunk] = function(source[chunk], each, row * columns)
     return out
-
-
-def spread(xp: ModuleType, scales: Array, axis: int, side: int | None, size: int) -> Array:
-    """Repeats each scale over its block, unless it broadcasts there as it is."""
-    shape = scales.shape
-    if side is None or side == 1 or shape[axis] == 1:
-        return scales
-    before, after = shape[:axis], shape[axis + 1 :]
-    apart = xp.reshape(scales, (*before, shape[axis], 1, *after))
-    repeated = xp.broadcast_to(apart, (*before, shape[axis], side, *after))
-    joined = xp.reshape(repeated, (*before, shape[axis] * side, *after))
-    return joined[(*[slice(None)] * axis, slice(size), ...)]

@@ -115,7 +115,7 @@ def _kept(op: Op[Plan], call: Call[Plan], x: DTensor, results: list[Shape]) -> l
 
     def is_clean(axis: int) -> bool:
         """Whether each shard starts after the same whole number of grains, in every array."""
-        grains = op.grains(call, axis - x.ndim)
+        grains = None if op.needs_whole(call.plan) else op.grains(call, axis - x.ndim)
         shapes = [*(each.shape for each in call.arrays), *results]
         starts = [
             [

@@ -113,6 +113,7 @@ def check_sharded_arrays(cases=SHARDINGS):
         q = stochastic(sharded, scheme)
         assert_equal(q, stochastic(x, scheme))
         assert q.codes.sharding.is_equivalent_to(sharded.sharding, 2)
+        assert_equal(*[lowbit.quantize(each, scheme, scale_rule="mse") for each in (sharded, x)])
         gradient = jax.grad(lambda x: (lowbit.fake_quantize(x, "mxfp8") ** 2).sum())
         with (getattr(jax, "set_mesh", None) or jax.sharding.use_mesh)(mesh):
             program = jax.jit(gradient).lower(jax.device_put(x, P("d"))).compile()

@@ -67,6 +67,8 @@ def test_random_schemes_and_shapes_give_the_portable_bytes(use_isa, sample):
         Format(2, 5),
         Format(2, 6),
         Format(6, 1),
+        Format(2, 2, specials="fn"),
+        Format(2, 1, specials="fnuz"),
     ]
     sides = [1, 2, 7, 8, 16, 17, 31, 32, 33, 128, 1000, 4097, 9000, None]
     scales = [("e8m0", False), ("fp32", False), ("bf16", False), ("e4m3", True)]
@@ -76,15 +78,21 @@ def test_random_schemes_and_shapes_give_the_portable_bytes(use_isa, sample):
         def pick(*choices, rng=rng):
             return choices[rng.integers(len(choices))]
 
-        scheme = Scheme(pick(*elements), (pick(1, 1, 3, None), pick(*sides)), *pick(*scales))
-        shape = pick((2, 4, 48), (5, 257), (2, 4112), (2, 9001))
+        scheme = Scheme(pick(*elements), (pick(1, 1, 3, 128, None), pick(*sides)), *pick(*scales))
+        if rng.integers(8) == 0 and not scheme.global_scale:
+            scheme = Scheme(scheme.element, None, scheme.scale)
+        narrow_shape = (pick(1, 3), rng.integers(1, 400), rng.integers(1, pick(10, 70)))
+        shape = pick((2, 4, 48), (5, 257), (2, 4112), (2, 9001), (7, 2047), *[narrow_shape] * 4)
         size = np.exp2(pick(0, 0, -120, -70, 100) + rng.integers(-12, 12, shape))
         with np.errstate(over="ignore"):
             x = (weights(shape, seed=seed) * size).astype(weights(0, pick(*FLOATS)).dtype)
         x.flat[rng.integers(x.size)] = pick(0, 0, np.nan, np.inf)
-        mode, rule, results = pick("nearest", *MODES), pick(None, "ceil"), []
+        mode, rule, results = pick("nearest", *MODES), pick(None, "ceil", "mse"), []
+        first = rng.integers(x.ndim - 1)
+        transposed = np.moveaxis(np.moveaxis(x, -1, first).copy(), first, -1)
         for path in _native.choices():
             use_isa(path)
-            q = lowbit.quantize(x, scheme, rounding=mode, key=seed, scale_rule=rule)
-            results.append([each.tobytes() for each in (*parts_of(q), q.dequantize())])
-        assert results.count(results[-1]) == len(results), f"{scheme!r} {x.dtype} {mode} {seed}"
+            for view in (x, transposed):
+                q = lowbit.quantize(view, scheme, rounding=mode, key=seed, scale_rule=rule)
+                results.append([each.tobytes() for each in (*parts_of(q), q.dequantize())])
+        assert results.count(results[-1]) == len(results), f"{scheme!r} {x.dtype} {rule} {seed}"

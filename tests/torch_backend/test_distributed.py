@@ -60,6 +60,12 @@ def check_quantization(mesh):
         assert torch.equal(values.full_tensor(), whole.dequantize())
         assert torch.equal(faked.full_tensor(), whole.dequantize())
         assert faked.placements == (placement,)
+    x = noise(6, 64) * torch.arange(1, 7)[:, None]
+    for scheme, rule, axis in itertools.product(schemes, ("ceil", "mse"), (0, 1)):
+        faked = lowbit.fake_quantize(
+            distribute_tensor(x, mesh, [Shard(axis)]), scheme, scale_rule=rule
+        )
+        assert torch.equal(faked.full_tensor(), lowbit.fake_quantize(x, scheme, scale_rule=rule))
 
 
 def check_drawn_keys(mesh):

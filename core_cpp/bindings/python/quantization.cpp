@@ -16,14 +16,15 @@ Parts parts_at(const Plan& plan, const std::vector<uintptr_t>& addresses) {
 
 // `streams` is the address of a (key, offset) pair of uint64 for each example. `run`, `distance`
 // and the address `largest` are the fields of Whole.
-void run_quantize(const Plan& plan, const py::tuple& sizes, uintptr_t in, uintptr_t streams,
-                  int64_t run, int64_t distance, uintptr_t largest,
+void run_quantize(const Plan& plan, const py::tuple& sizes, uintptr_t in, bool transposed,
+                  uintptr_t streams, int64_t run, int64_t distance, uintptr_t largest,
                   const std::vector<uintptr_t>& parts, const Threads& threads) {
   const Grid grid = Grid::from_sizes(integers(sizes));
   const void* place = plan.encode_elements.reads_stream() ? memory_at(streams) : nullptr;
   const WithoutGil released(grid.elements());
   quantize(plan, grid, memory_at(in), static_cast<const Stream*>(place), parts_at(plan, parts),
-           threads.parallel_for, {run, distance, reinterpret_cast<const uint32_t*>(largest)});
+           threads.parallel_for, {run, distance, reinterpret_cast<const uint32_t*>(largest)},
+           transposed);
 }
 
 uint32_t run_peak(const Plan& plan, const py::tuple& sizes, uintptr_t in, const Threads& threads) {

@@ -1,16 +1,18 @@
 // Compiled once for each instruction set: see CMakeLists.txt.
 #include "kernels/quantization/kernels.h"
 
+#include "kernels/quantization/errors.h"
+#include "kernels/quantization/fused.h"
 #include "kernels/quantization/measure.h"
-#include "kernels/quantization/scaling.h"
 
 namespace lowbit::LOWBIT_ISA {
 namespace {
 
-void measure(Dtype dtype, const void* in, size_t count, size_t block, uint32_t* maxima) {
+void measure(Dtype dtype, const void* in, size_t count, size_t row, size_t block,
+             uint32_t* maxima) {
   with_layout(dtype, [&](auto layout) {
     using F = decltype(layout);
-    Maxima<F>::raise(static_cast<const typename F::Bits*>(in), count, block, maxima);
+    Maxima<F>::raise(static_cast<const typename F::Bits*>(in), count, row, block, maxima);
   });
 }
 
@@ -31,8 +33,28 @@ void multiply_any(Dtype source, Dtype result, Run run, BlockScales blocks, float
   });
 }
 
-constexpr QuantizationKernels kQuantization = {measure,       fit_exponents, fit_scales,
-                                               make_divisors, divide_any,    multiply_any};
+bool transpose_any(size_t size, const void* from, size_t pitch, size_t rows, size_t columns,
+                   void* to) {
+  const auto of = [&](auto zero) {
+    using T = decltype(zero);
+    return transpose_matrix(static_cast<const T*>(from), pitch, rows, columns, static_cast<T*>(to));
+  };
+  return size == 2 ? of(uint16_t{}) : size == 4 ? of(uint32_t{}) : of(uint64_t{});
+}
+
+void sum_any_errors(const Search& search, Dtype dtype, const void* in, size_t blocks, size_t span,
+                    const Candidates& candidates, SearchTable& sums) {
+  with_layout(dtype, [&](auto layout) {
+    using F = decltype(layout);
+    const auto sum = span < kFloats ? sum_errors<F, true> : sum_errors<F, false>;
+    sum(search, static_cast<const typename F::Bits*>(in), blocks, span, candidates, sums);
+  });
+}
+
+constexpr QuantizationKernels kQuantization = {
+    measure,       fit_exponents, fit_scales,          make_divisors,
+    divide_any,    multiply_any,  decode_and_multiply, spread,
+    transpose_any, find_ratios,   sum_any_errors,      pick_best};
 
 }  // namespace
 }  // namespace lowbit::LOWBIT_ISA

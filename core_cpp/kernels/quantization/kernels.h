@@ -29,6 +29,27 @@ struct ScaleRule {
   float scale_min_subnormal;
 };
 
+// The search for a better scale, as lowbit/quantization/_search.py describes its fields.
+constexpr size_t kMostCandidates = 10;
+struct Search {
+  int32_t lowest_code, highest_code;
+  uint32_t least_quotient;
+  float max, min_normal;
+  uint32_t lift;
+  int32_t count;  // Of the candidates: 1 if there is no search.
+  int32_t offsets[kMostCandidates];
+};
+
+// How many blocks, and how many elements of theirs, are searched at once.
+constexpr size_t kSearchedBlocks = 128, kSearchedPiece = 2048;
+constexpr size_t kSearchedStep = 256;  // The elements are padded with zeros to a multiple of it.
+using SearchTable = float[kMostCandidates][kSearchedBlocks];
+
+struct Candidates {
+  SearchTable divisors;
+  SearchTable ratios;  // The first candidate's divisor over each one's.
+};
+
 // What is known of the products of a run's elements and their scales.
 struct Products {
   bool exact;     // There is no global scale, and the elements' own type could hold each of them.
@@ -37,9 +58,9 @@ struct Products {
 };
 
 struct QuantizationKernels {
-  // Raises each of the padded `maxima` to the largest magnitude in its block, as float32 bits. The
-  // run starts with a block, and its last one may be short.
-  void (*measure)(Dtype, const void* in, size_t count, size_t block, uint32_t* maxima);
+  // Raises each of the padded `maxima` to the largest magnitude in its block, as float32 bits. Each
+  // `row` elements start with a block, and their last one may be short.
+  void (*measure)(Dtype, const void* in, size_t count, size_t row, size_t block, uint32_t* maxima);
   // Padded maxima to the padded E8M0 codes of their scales.
   void (*fit_exponents)(const ScaleRule&, Run);
   // Padded maxima to their padded scales in float32, yet to be rounded to the scale format.
@@ -52,6 +73,26 @@ struct QuantizationKernels {
   void (*divide)(Dtype source, Dtype result, Run, BlockScales, bool reciprocal);
   // bfloat16 or float32 times their scales and then the global one, to nearest in `result`.
   void (*multiply)(Dtype source, Dtype result, Run, BlockScales, float global_scale, Products);
+  // Decodes codes, two in a byte if they have 4 bits and else one, and does as `multiply`. Returns
+  // how many it has done from the start, which may be none.
+  size_t (*decode_and_multiply)(const Format&, Dtype result, Run, BlockScales, float global_scale,
+                                Products);
+  // Writes a scale for each element of some rows to a padded buffer. Each row's blocks lie `pitch`
+  // after those of the row before.
+  void (*spread)(BlockScales, size_t rows, size_t columns, size_t pitch, float* each);
+  // Copies a matrix whose rows lie `pitch` elements of `size` bytes apart into its dense transpose.
+  // Returns false, having done nothing, if it is too small.
+  bool (*transpose)(size_t size, const void* from, size_t pitch, size_t rows, size_t columns,
+                    void* to);
+
+  // Sets the ratios of `count` candidates.
+  void (*find_ratios)(size_t count, Candidates&);
+  // Each candidate's squared error in each block of `span` elements, which is a power of two.
+  void (*sum_errors)(const Search&, Dtype, const void* in, size_t blocks, size_t span,
+                     const Candidates&, SearchTable& sums);
+  // The number of each block's best candidate.
+  void (*pick_best)(size_t count, const Candidates&, const SearchTable& sums, size_t blocks,
+                    uint32_t* best);
 
   static const QuantizationKernels avx512, avx2, neon, baseline;
 };

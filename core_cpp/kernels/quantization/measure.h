@@ -1,57 +1,56 @@
 // The largest magnitude in each block. Magnitudes are compared as integers, so NaN is the largest.
 #pragma once
 
-#include "kernels/float32.h"
+#include "kernels/quantization/reduce.h"
 
 namespace lowbit::LOWBIT_ISA {
-
-// Every other group of kGroup lanes of `a` and then of `b`, from group kFirst on, within each span
-// of kSpan lanes.
-template <size_t kFirst, size_t kGroup, size_t kSpan, size_t... kLane>
-LOWBIT_INLINE U32 alternate(U32 a, U32 b, std::index_sequence<kLane...>) {
-  constexpr auto source = [](size_t lane) {
-    const size_t at = (lane % kSpan / kGroup * 2 + kFirst) * kGroup + lane % kGroup;
-    return at / kSpan * kFloats + lane / kSpan * kSpan + at % kSpan;
-  };
-  return (U32)shuffle<source(kLane)...>((F32)a, (F32)b);
-}
 
 template <class F>
 class Maxima {
  public:
   using Bits = typename F::Bits;
 
-  static void raise(const Bits* in, size_t count, size_t block, uint32_t* maxima) {
-    const size_t group = block * kFloats;
-    const auto in_groups = [&](auto reduce) {
-      for (; count >= group; count -= group, in += group, maxima += kFloats) {
-        store(maxima, max(load<U32>(maxima), widened(reduce())));
-      }
+  static void raise(const Bits* in, size_t count, size_t row, size_t block, uint32_t* maxima) {
+    const auto larger = [](V a, V b) { return max(a, b); };
+    const auto raise_next = [&](U32 largest) {
+      store(maxima, max(load<U32>(maxima), largest));
+      maxima += kFloats;
     };
     const auto of_length = [&](auto length) {
-      in_groups([&]() __attribute__((always_inline)) {
+      for (; count >= length() * kFloats; count -= length() * kFloats, in += length() * kFloats) {
         if constexpr (length() < kStep) {
-          return tree<kFloats * length() / kStep>(0,
-                                                  [&](size_t i) { return sizes(in + i * kStep); });
+          const auto leaf = [&](size_t i) { return sizes(in + i * kStep); };
+          raise_next(widened(tree<kFloats * length() / kStep>(0, leaf, larger)));
         } else {
-          return tree<kFloats>(0, [&](size_t i) { return across(in + i * length(), length()); });
+          const auto leaf = [&](size_t i) { return across(in + i * length(), length()); };
+          raise_next(widened(tree<kFloats>(0, leaf, larger)));
         }
-      });
-    };
-    if (block == 1) {
-      for (; count >= kFloats; count -= kFloats, in += kFloats, maxima += kFloats) {
-        store(maxima, max(load<U32>(maxima), (U32)load_floats<F>(in) & Float32::kMagnitude));
       }
-    } else if (block == 16) {
-      of_length(std::integral_constant<size_t, 16>{});
-    } else if (block == 32) {
-      of_length(std::integral_constant<size_t, 32>{});
+    };
+    if (row >= count || row % block == 0) {
+      row = count;
+      if (block == 1) {
+        for (; count >= kFloats; count -= kFloats, in += kFloats) {
+          raise_next((U32)load_floats<F>(in) & Float32::kMagnitude);
+        }
+      } else if (block == 8) {
+        of_length(std::integral_constant<size_t, 8>{});
+      } else if (block == 16) {
+        of_length(std::integral_constant<size_t, 16>{});
+      } else if (block == 32) {
+        of_length(std::integral_constant<size_t, 32>{});
+      }
     }
-    while (count > 0) {
-      const size_t length = count < block ? count : block;
-      const uint32_t largest = of_one_block(in, length);
-      if (largest > *maxima) *maxima = largest;
-      count -= length, in += length, ++maxima;
+    for (size_t left_in_row = row; count > 0;) {
+      V each[kFloats];
+      for (V& largest : each) {
+        size_t length = left_in_row < block ? left_in_row : block;
+        if (length > count) length = count;
+        largest = length >= kStep ? across(in, length) : first_sizes(in, length, count);
+        count -= length, in += length, left_in_row -= length;
+        if (left_in_row == 0) left_in_row = row;
+      }
+      raise_next(widened(tree<kFloats>(0, [&](size_t i) { return each[i]; }, larger)));
     }
   }
 
@@ -75,30 +74,13 @@ class Maxima {
     return largest;
   }
 
-  // Reduces each kCount neighbouring 32-bit lanes of kCount vectors to one. Where those are whole
-  // vectors, most steps can stay within 128-bit columns, which is cheaper.
-  template <size_t kCount, size_t kLevel = kCount, class Leaf>
-  static LOWBIT_INLINE V tree(size_t first, const Leaf& leaf) {
-    if constexpr (kLevel == 1) {
-      return leaf(first);
-    } else {
-      const U32 a = (U32)tree<kCount, kLevel / 2>(first, leaf);
-      const U32 b = (U32)tree<kCount, kLevel / 2>(first + kLevel / 2, leaf);
-      if constexpr (kCount < kFloats) {
-        return fold(a, b);
-      } else if constexpr (kLevel <= 4) {
-        return fold<1, 4>(a, b);
-      } else {
-        return fold<4>(a, b);
-      }
-    }
-  }
-
-  template <size_t kGroup = 1, size_t kSpan = kFloats>
-  static LOWBIT_INLINE V fold(U32 a, U32 b) {
-    constexpr std::make_index_sequence<kFloats> kAll;
-    return max((V)alternate<0, kGroup, kSpan>(a, b, kAll),
-               (V)alternate<1, kGroup, kSpan>(a, b, kAll));
+  // Less than a vector of the `readable` elements, and then zeros.
+  static LOWBIT_INLINE V first_sizes(const Bits* in, size_t length, size_t readable) {
+    if (readable >= kStep) return sizes(in) & (lane_numbers<V>() < splat<V>(length));
+    if (length == 0) return V{};
+    Bits padded[kStep] = {};
+    std::memcpy(padded, static_cast<const void*>(in), length * sizeof(Bits));
+    return sizes(padded);
   }
 
   // The float32 bits of the largest magnitude in each 32-bit lane.
@@ -110,19 +92,6 @@ class Maxima {
     } else {
       return (U32)v;
     }
-  }
-
-  static LOWBIT_INLINE uint32_t of_one_block(const Bits* in, size_t length) {
-    V largest;
-    if (length >= kStep) {
-      largest = across(in, length);
-    } else {
-      Bits padded[kStep] = {};
-      std::memcpy(padded, static_cast<const void*>(in), length * sizeof(Bits));
-      largest = sizes(padded);
-    }
-    for (size_t left = kFloats; left > 1; left /= 2) largest = fold((U32)largest, (U32)largest);
-    return widened(largest)[0];
   }
 };
 

@@ -67,6 +67,40 @@ inline bool make_divisors(float* scales, size_t count, float global_scale, bool 
   return !any((U16)(largest >= Float32::kInf));
 }
 
+inline void spread(BlockScales blocks, size_t rows, size_t columns, size_t pitch, float* each) {
+  // Each store may run over into what the next ones write.
+  const auto fill = [&](float scale, size_t length) __attribute__((always_inline)) {
+    size_t at = 0;
+    do {
+      store(each + at, splat_float(scale));
+    } while ((at += kFloats) < length);
+    each += length;
+  };
+  if (blocks.skip + columns <= blocks.length) {
+    for (; rows > 0; --rows, blocks.values += pitch) fill(*blocks.values, columns);
+  }
+  for (; rows > 0; --rows, blocks.values += pitch) {
+    const float* scale = blocks.values;
+    if (blocks.length == 1) {
+      std::memcpy(each, scale, columns * sizeof(float));
+      each += columns;
+      continue;
+    }
+    size_t left = columns;
+    for (size_t length = blocks.length - blocks.skip; length < left; length = blocks.length) {
+      fill(*scale++, length);
+      left -= length;
+    }
+    fill(*scale, left);
+  }
+}
+
+// The scales of two blocks that fill a half of the lanes each.
+LOWBIT_INLINE F32 two_scales(const float* scales) {
+  const auto is_first = lane_numbers<U32>() < splat<U32>(kFloats / 2);
+  return is_first ? splat_float(scales[0]) : splat_float(scales[1]);
+}
+
 // Calls body(const In*, Out*, F32 scales) for steps of kStep elements that cover the run. Some may
 // overlap. A step of two vectors is laid out as EvenAndOdd.
 template <size_t kStep, class In, class Out, class Body>
@@ -87,10 +121,8 @@ __attribute__((noinline, flatten)) void for_each_step(Run run, BlockScales block
       body(in, out, load<F32>(scale));
     }
   } else if (blocks.length == 16 && blocks.skip == 0 && kStep == 32) {
-    U32 lane{};
-    for (size_t i = 0; i < kFloats; ++i) lane[i] = i;
     for (; left >= kStep; left -= kStep, in += kStep, out += kStep, scale += 2) {
-      body(in, out, lane < splat<U32>(kFloats / 2) ? splat_float(scale[0]) : splat_float(scale[1]));
+      body(in, out, two_scales(scale));
     }
   } else if (blocks.length == 16 && blocks.skip == 0) {
     whole_blocks_of(16);
@@ -155,19 +187,22 @@ void divide(Dtype result, Run run, BlockScales blocks) {
 }
 
 template <bool kExact>
+LOWBIT_INLINE U16 bfloat16_products(U16 values, F32 by, float global_scale) {
+  const auto x = EvenAndOdd::of(values);
+  const auto times = [=](F32 each) { return kExact ? each * by : each * by * global_scale; };
+  const EvenAndOdd products{times(x.even), times(x.odd)};
+  const U16 high = products.high_halves();
+  const U16 up = (U16)((Signed<U16>)((products.low_halves() | (high & 1)) ^ 0x8000) > 0);
+  // A product's NaN is quiet, which shows in its high half.
+  const auto nan = greater(high & Bfloat16::kMagnitude, splat<U16>(Bfloat16::kInf));
+  return nan ? splat<U16>(Bfloat16::kNan) : kExact ? high : high - up;
+}
+
+template <bool kExact>
 void multiply_in_bfloat16(Run run, BlockScales blocks, float global_scale) {
   const auto body = [=](const uint16_t* in, uint16_t* out, F32 by) {
     prefetch(out, kScaledPiece);
-    const auto x = EvenAndOdd::load_from(in);
-    const auto times = [=](F32 values) {
-      return kExact ? values * by : values * by * global_scale;
-    };
-    const EvenAndOdd products{times(x.even), times(x.odd)};
-    const U16 high = products.high_halves();
-    const U16 up = (U16)((Signed<U16>)((products.low_halves() | (high & 1)) ^ 0x8000) > 0);
-    // A product's NaN is quiet, which shows in its high half.
-    const auto nan = greater(high & Bfloat16::kMagnitude, splat<U16>(Bfloat16::kInf));
-    store(out, nan ? splat<U16>(Bfloat16::kNan) : kExact ? high : high - up);
+    store(out, bfloat16_products<kExact>(load<U16>(in), by, global_scale));
   };
   for_each_step<kBothVectors, uint16_t, uint16_t>(run, blocks, body);
 }

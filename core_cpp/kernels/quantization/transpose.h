@@ -1,0 +1,75 @@
+// Transposes a matrix in squares whose rows are whole vectors.
+#pragma once
+
+#include "kernels/batches.h"
+
+namespace lowbit::LOWBIT_ISA {
+
+// Groups of kGroup lanes of `a` and `b` in turn, from the low or high half of each kSpan lanes.
+template <size_t kHalf, size_t kGroup, size_t kSpan, class V, size_t... kLane>
+LOWBIT_INLINE V interleave(V a, V b, std::index_sequence<kLane...>) {
+  constexpr auto source = [](size_t lane) {
+    const size_t group = lane % kSpan / kGroup;
+    return group % 2 * kLanes<V> + lane / kSpan * kSpan + kHalf * kSpan / 2 + group / 2 * kGroup +
+           lane % kGroup;
+  };
+  return shuffle<source(kLane)...>(a, b);
+}
+
+// Transposes the squares of kSide x kSide groups that lie side by side in `rows`.
+template <size_t kGroup, size_t kSide, class V>
+LOWBIT_INLINE void transpose_squares(V (&rows)[kSide]) {
+  constexpr std::make_index_sequence<kLanes<V>> kAll;
+#pragma GCC unroll 4
+  for (size_t pass = 1; pass < kSide; pass *= 2) {
+    V next[kSide];
+    for (size_t i = 0; i < kSide / 2; ++i) {
+      next[2 * i] = interleave<0, kGroup, kGroup * kSide>(rows[i], rows[i + kSide / 2], kAll);
+      next[2 * i + 1] = interleave<1, kGroup, kGroup * kSide>(rows[i], rows[i + kSide / 2], kAll);
+    }
+    for (size_t i = 0; i < kSide; ++i) rows[i] = next[i];
+  }
+}
+
+// First within 128-bit columns, which is cheap, and then whole columns.
+template <class T>
+LOWBIT_INLINE void transpose_square(const T* from, size_t from_pitch, T* to, size_t to_pitch) {
+  constexpr size_t kInColumn = 16 / sizeof(T), kColumns = kVectorBytes / 16;
+  U64 halfway[kInColumn][kColumns];
+  for (size_t group = 0; group < kColumns; ++group) {
+    Vector<T> rows[kInColumn];
+    for (auto& row : rows) row = load<Vector<T>>(from), from += from_pitch;
+    transpose_squares<1>(rows);
+    for (size_t i = 0; i < kInColumn; ++i) halfway[i][group] = (U64)rows[i];
+  }
+  for (size_t i = 0; i < kInColumn; ++i) {
+    if constexpr (kColumns > 1) transpose_squares<2>(halfway[i]);
+    for (size_t column = 0; column < kColumns; ++column) {
+      store(to + (column * kInColumn + i) * to_pitch, (Vector<T>)halfway[i][column]);
+    }
+  }
+}
+
+template <class T>
+__attribute__((flatten)) bool transpose_matrix(const T* from, size_t pitch, size_t rows,
+                                               size_t columns, T* to) {
+  constexpr size_t kSide = kLanes<Vector<T>>, kAhead = 32, kLine = kCacheLine / sizeof(T);
+  if (rows < kSide || columns < kSide) return false;
+  // The last squares overlap the ones before.
+  const auto within = [](size_t at, size_t size) { return at + kSide < size ? at : size - kSide; };
+  for (size_t strip = 0; strip < rows; strip += kSide) {
+    const size_t row = within(strip, rows);
+    for (size_t ahead = row + kAhead; ahead < row + kAhead + kSide && ahead < rows; ++ahead) {
+      for (size_t at = 0; at < columns + kLine - 1; at += kLine) {
+        __builtin_prefetch(from + ahead * pitch + (at < columns ? at : columns - 1), 0, 2);
+      }
+    }
+    for (size_t at = 0; at < columns; at += kSide) {
+      const size_t column = within(at, columns);
+      transpose_square(from + row * pitch + column, pitch, to + column * rows + row, rows);
+    }
+  }
+  return true;
+}
+
+}  // namespace lowbit::LOWBIT_ISA
