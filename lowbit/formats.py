@@ -1,4 +1,8 @@
-"""Floating-point formats as data. Every constant in lowbit, the C++'s too, derives from these."""
+"""Floating-point formats as data. Every constant in lowbit, the C++'s too, derives from these.
+
+A code is a sign, an exponent and a mantissa, side by side. In E4M3, whose bias is 7, 0 1001 100 is
+1.100 in binary times 2**(9 - 7), which is 6. Without their signs, codes rise as their values do.
+"""
 
 from __future__ import annotations
 

@@ -3,8 +3,8 @@
 from lowbit.checkpoints._checkpoint import Checkpoint
 from lowbit.checkpoints._convert import Conversion, TensorChange, convert
 from lowbit.checkpoints._errors import CheckpointError, CheckpointWarning, DoesNotFitError
-from lowbit.checkpoints._inspect import inspect
-from lowbit.checkpoints._inspection import Inspection, TensorReport
+from lowbit.checkpoints._inspection import Inspection, inspect
+from lowbit.checkpoints._tensor_report import TensorReport
 
 __all__ = [
     "Checkpoint",

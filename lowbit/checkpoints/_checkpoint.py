@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lowbit._arguments import kind_of
 from lowbit.checkpoints import _configs, _files, _layouts, _source
@@ -18,7 +19,9 @@ from lowbit.checkpoints._weights import Weight
 class Model:
     """All that can be known of a checkpoint without reading its weights."""
 
-    def __init__(self, source: Any, revision: str | None, whole: bool = False) -> None:
+    def __init__(
+        self, source: str | os.PathLike[str], revision: str | None, whole: bool = False
+    ) -> None:
         if not isinstance(source, (str, os.PathLike)):
             raise TypeError(f"source must be a path or a Hugging Face name, got {kind_of(source)}")
         self.name = os.fspath(source)
@@ -28,7 +31,10 @@ class Model:
         self.stored: dict[str, Stored] = {}
         for shard in self.source.shards:
             self._add(shard)
-        self._check_index()
+        if missing := [name for name in self.source.listed if name not in self.stored]:
+            raise CheckpointError(
+                f"{self.name}: {self.source.index_file} lists {some(missing)}, which no shard holds"
+            )
 
         markers = [
             each
@@ -53,14 +59,8 @@ class Model:
             if first is not tensor:
                 raise CheckpointError(f"{tensor.name} is in both {first.path} and {tensor.path}")
 
-    def _check_index(self) -> None:
-        if missing := [name for name in self.source.listed if name not in self.stored]:
-            raise CheckpointError(
-                f"{self.name}: {self.source.index_file} lists {some(missing)}, which no shard holds"
-            )
 
-
-class Checkpoint(Mapping[str, Any]):
+class Checkpoint(Mapping[str, NDArray[Any]]):
     """The tensors of a model by name, as NumPy arrays, each read when it is asked for.
 
     A quantized weight comes as its float32 values, under its plain name, and its scales don't
@@ -87,7 +87,7 @@ class Checkpoint(Mapping[str, Any]):
         self._name = model.name
         self._weights: dict[str, Weight] = {weight.name: weight for weight in model.weights}
 
-    def __getitem__(self, name: str) -> Any:
+    def __getitem__(self, name: str) -> NDArray[Any]:
         weight = self._weights[name]
         if not weight.is_encoded:
             return weight.stored.read()

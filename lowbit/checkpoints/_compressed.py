@@ -1,23 +1,33 @@
-"""The compressed-tensors layout: its tensors, its config, and what its loader can't take."""
+"""The compressed-tensors layout: its tensors, its config, and what its loader can't take.
+
+In mxfp4, fc.weight of [64, 128] becomes fc.weight_packed, [64, 64] bytes of two codes each, and
+fc.weight_scale, [64, 4] with a byte for each 32 elements. config.json then tells a loader to expect
+that of every linear layer but those that it lists under "ignore".
+"""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Sequence
-from typing import Any
 
 from lowbit.checkpoints import _configs, _selection
 from lowbit.checkpoints._checkpoint import Model
-from lowbit.checkpoints._errors import counted, some
+from lowbit.checkpoints._errors import some
+from lowbit.checkpoints._files import JsonObject
 from lowbit.checkpoints._layouts import split
 from lowbit.checkpoints._safetensors import Entry
 from lowbit.checkpoints._weights import Weight
+from lowbit.overflow._text import counted
 from lowbit.quantization import Scheme
 from lowbit.quantization._plan import codes_shape, scales_shape
 
-_MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
-_NV = {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
-FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
+_MX: JsonObject = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_NV: JsonObject = {
+    "strategy": "tensor_group",
+    "group_size": 16,
+    "scale_dtype": "torch.float8_e4m3fn",
+}
+FORMATS: dict[str, tuple[str, JsonObject]] = {
     "fp8": ("float-quantized", {"strategy": "tensor"}),
     "fp8_row": ("float-quantized", {"strategy": "channel"}),
     "fp8_block": ("float-quantized", {"strategy": "block", "block_structure": [128, 128]}),
@@ -61,7 +71,7 @@ def entries(weight: Weight, scheme: Scheme) -> list[Entry]:
     )
 
 
-def quantization_config(model: Model, scheme: Scheme, chosen: Sequence[Weight]) -> dict[str, Any]:
+def quantization_config(model: Model, scheme: Scheme, chosen: Sequence[Weight]) -> JsonObject:
     """It targets every linear layer that is not ignored, so each that is left alone must be."""
     layout, arguments = FORMATS[scheme.name]
     layers = [_layer(weight) for weight in chosen]
@@ -111,10 +121,10 @@ def _layer(weight: Weight) -> str:
 
 
 def _ends(layer: str) -> list[str]:
-    """Shortest first. None starts with a number, which alone would say nothing."""
-    words = layer.rsplit(".", 32)
-    starts = [start for start, word in enumerate(words) if start == 0 or not word.isdigit()]
-    return [".".join(words[start:]) for start in reversed(starts)]
+    """Those of a.0.b.c are c, b.c and a.0.b.c: an end that starts with a number says no more."""
+    parts = layer.rsplit(".", 32)
+    starts = [start for start, part in enumerate(parts) if start == 0 or not part.isdigit()]
+    return [".".join(parts[start:]) for start in reversed(starts)]
 
 
 def _ending_in(end: str) -> str:

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lowbit.checkpoints import _files
 from lowbit.checkpoints._errors import CheckpointError, brief
+from lowbit.checkpoints._files import JsonObject
 from lowbit.checkpoints._safetensors import Stored
 
 # Under this key of a file's metadata, a quantized file with no config.json beside it has
@@ -27,7 +28,7 @@ class Declared(NamedTuple):
     is_weights_only: bool = False
 
 
-def declared(config: Mapping[str, Any], metadata: Mapping[str, str], where: str) -> Declared:
+def declared(config: JsonObject, metadata: Mapping[str, str], where: str) -> Declared:
     found = _quantization_config(config, metadata, where)
     if found is None:
         return Declared(False, [])
@@ -58,7 +59,7 @@ def declared(config: Mapping[str, Any], metadata: Mapping[str, str], where: str)
     return Declared(True, sorted(shapes), is_weights_only)
 
 
-def _quantization_config(config: Mapping[str, Any], metadata: Mapping[str, str], where: str) -> Any:
+def _quantization_config(config: JsonObject, metadata: Mapping[str, str], where: str) -> object:
     if _OWN_KEY in metadata:
         own = _files.parse_json(metadata[_OWN_KEY].encode(), f"lowbit's metadata in {where}")
         if own.get("version") != _OWN_VERSION:
@@ -71,19 +72,19 @@ def _quantization_config(config: Mapping[str, Any], metadata: Mapping[str, str],
     return next(filter(None, found), None)
 
 
-def _parts(config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
+def _parts(config: JsonObject) -> list[JsonObject]:
     """A config, and those of the model's text, vision and other parts."""
     return [config, *[value for value in config.values() if isinstance(value, dict)]]
 
 
-def _section(parent: Mapping[str, Any], key: str, what: str) -> dict[str, Any]:
+def _section(parent: JsonObject, key: str, what: str) -> JsonObject:
     section = parent.get(key) or {}
     if not isinstance(section, dict):
         raise CheckpointError(f"in {what}, {key} must be an object, got {brief(section)}")
     return section
 
 
-def _block(block: Any, what: str) -> tuple[int, int]:
+def _block(block: object, what: str) -> tuple[int, int]:
     if isinstance(block, str):  # Older compressed-tensors wrote "128x128".
         block = [int(s) if s.isdecimal() and len(s) < 10 else s for s in block.split("x")]
     if isinstance(block, list):  # Some editors write 128.0.
@@ -99,7 +100,7 @@ def _block(block: Any, what: str) -> tuple[int, int]:
 
 def check_comfy_formats(markers: Iterable[Stored], metadata: Mapping[str, str], where: str) -> None:
     """ComfyUI's block formats have ModelOpt's names, with scales and nibbles in another order."""
-    layers: list[Any] = []
+    layers: list[object] = []
     if _COMFY_KEY in metadata:
         what = f"{_COMFY_KEY} in {where}"
         parsed = _files.parse_json(metadata[_COMFY_KEY].encode(), what)
@@ -116,38 +117,37 @@ def check_comfy_formats(markers: Iterable[Stored], metadata: Mapping[str, str], 
             )
 
 
-def model_types(config: Mapping[str, Any]) -> list[str]:
+def model_types(config: JsonObject) -> list[str]:
     """That of the whole model first."""
     found = (part.get("model_type") for part in _parts(config))
     return [each for each in found if isinstance(each, str) and each]
 
 
-def model_dtype(config: Mapping[str, Any]) -> str:
+def model_dtype(config: JsonObject) -> str:
     """The dtype for weights that were quantized and are no longer."""
     found = (part.get(key) for part in _parts(config) for key in ("dtype", "torch_dtype"))
-    return next((each for each in found if each in ("bfloat16", "float16", "float32")), "bfloat16")
+    known = (str(each) for each in found if each in ("bfloat16", "float16", "float32"))
+    return next(known, "bfloat16")
 
 
 def new_config(
-    config: Mapping[str, Any], dtype: str | None, quantization: Mapping[str, Any] | None
-) -> dict[str, Any]:
-    def updated(part: Mapping[str, Any]) -> dict[str, Any]:
+    config: JsonObject, dtype: str | None, quantization: JsonObject | None
+) -> JsonObject:
+    def updated(part: JsonObject) -> JsonObject:
         return {
             key: dtype if dtype and key in ("dtype", "torch_dtype") and value else value
             for key, value in part.items()
             if key not in _CONFIG_KEYS
         }
 
-    result = {
+    result: JsonObject = {
         key: updated(value) if isinstance(value, dict) else value
         for key, value in updated(config).items()
     }
     return result if quantization is None else {**result, _CONFIG_KEYS[0]: quantization}
 
 
-def new_metadata(
-    metadata: Mapping[str, str], quantization: Mapping[str, Any] | None
-) -> dict[str, str]:
+def new_metadata(metadata: Mapping[str, str], quantization: JsonObject | None) -> dict[str, str]:
     stale = (_OWN_KEY, _COMFY_KEY, "modelspec.hash_sha256")
     # transformers 4 refuses a file whose metadata has no format.
     result = {"format": "pt", **{key: text for key, text in metadata.items() if key not in stale}}

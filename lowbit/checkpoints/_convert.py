@@ -9,27 +9,28 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
-from lowbit._arguments import as_uint64, kind_of
+from lowbit._arguments import as_bool, as_uint64, kind_of
 from lowbit.checkpoints import _compressed, _staging
 from lowbit.checkpoints._checkpoint import Model
 from lowbit.checkpoints._errors import (
     CheckpointError,
     CheckpointWarning,
     DoesNotFitError,
-    counted,
     one_line,
     size_text,
     some,
 )
-from lowbit.checkpoints._plan import Plan
+from lowbit.checkpoints._plan import ConversionPlan
 from lowbit.checkpoints._progress import Meter
 from lowbit.checkpoints._recoding import Recoder
 from lowbit.checkpoints._selection import Patterns
 from lowbit.checkpoints._source import SUFFIX
-from lowbit.formats import _BY_NAME, _DTYPE_NAMES, Format, _name_of
+from lowbit.formats import _BY_NAME, Format, FormatLike, _name_of
+from lowbit.overflow._text import counted
 from lowbit.quantization import Scheme, as_scheme
+from lowbit.quantization._scheme import SchemeLike
 from lowbit.rounding import _checks
 
 DTYPES = ("bf16", "fp16", "fp32")
@@ -108,7 +109,7 @@ class Conversion:
 def convert(
     source: str | os.PathLike[str],
     dest: str | os.PathLike[str],
-    to: Any,
+    to: SchemeLike | FormatLike,
     *,
     rounding: str = "nearest",
     seed: int = 0,
@@ -160,9 +161,7 @@ def convert(
     target, path = _target(to), _path(dest)
     _checks.mode(rounding, saturate)
     _check_scale_rule(scale_rule, target)
-    for name, flag in (("force", force), ("dry_run", dry_run)):
-        if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, got {flag!r}")
+    force, dry_run = as_bool("force", force), as_bool("dry_run", dry_run)
     recoder = Recoder(Meter(progress), rounding, as_uint64("seed", seed), scale_rule, saturate)
     patterns = Patterns("skip", skip), Patterns("include", include)
     if patterns[1] and not isinstance(target, Scheme):
@@ -170,7 +169,7 @@ def convert(
     is_file = path.suffix.lower() == SUFFIX
 
     model = Model(source, revision, whole=not is_file)
-    plan = Plan(model, target, *patterns, is_file)
+    plan = ConversionPlan(model, target, *patterns, is_file)
     plan.check_rounding(rounding)
     place = _staging.check_destination(path, plan.sources, is_file, force)
     if model.source.would_be_hidden_by(place):
@@ -204,17 +203,18 @@ def convert(
     )
 
 
-def _target(to: Any) -> Scheme | Format:
+def _target(to: object) -> Scheme | Format:
     for scheme in map(as_scheme, _compressed.FORMATS):
         if _name_of(to) == scheme.name or (isinstance(to, Scheme) and to == scheme):
             return scheme
     fmt = to if isinstance(to, Format) else _BY_NAME.get(_name_of(to) or "")
-    if fmt is not None and fmt._spec in [_BY_NAME[name]._spec for name in DTYPES]:
-        return _BY_NAME[_DTYPE_NAMES[fmt._spec]]
+    for name in DTYPES:
+        if fmt == _BY_NAME[name]:
+            return _BY_NAME[name]
     raise ValueError(f"to must be one of {', '.join(TARGETS)}, got {to!r}")
 
 
-def _path(dest: Any) -> Path:
+def _path(dest: object) -> Path:
     if not isinstance(dest, (str, os.PathLike)):
         raise TypeError(f"dest must be a path, got {kind_of(dest)}")
     if not os.fspath(dest):
@@ -222,7 +222,7 @@ def _path(dest: Any) -> Path:
     return Path(os.path.expanduser(dest))
 
 
-def _check_scale_rule(scale_rule: Any, target: Scheme | Format) -> None:
+def _check_scale_rule(scale_rule: str | None, target: Scheme | Format) -> None:
     if scale_rule not in (None, "floor", "ceil"):
         raise ValueError(f"scale_rule must be 'floor' or 'ceil', got {scale_rule!r}")
     if scale_rule and not (isinstance(target, Scheme) and target._has_power_of_two_scales):
@@ -236,14 +236,14 @@ def _warn(notes: Sequence[str]) -> list[str]:
     return lines
 
 
-def _overflowing(recoder: Recoder, plan: Plan) -> tuple[list[str], str]:
+def _overflowing(recoder: Recoder, plan: ConversionPlan) -> tuple[list[str], str]:
     names = sorted(recoder.overflowing, key=recoder.overflowing.__getitem__, reverse=True)
     shown = some([f"{name} ({recoder.overflowing[name]:.5g})" for name in names], _MOST_NAMED)
     fmt = plan.cast_format
     return names, f"{counted(len(names), 'tensor')} would overflow {fmt} ({fmt.max:.5g}): {shown}"
 
 
-def _refuse_damage(recoder: Recoder, plan: Plan) -> None:
+def _refuse_damage(recoder: Recoder, plan: ConversionPlan) -> None:
     if names := recoder.unscalable:
         raise DoesNotFitError(
             f"NaN or inf in {counted(len(names), 'tensor')} would spread over whole blocks: "
@@ -259,7 +259,7 @@ def _refuse_damage(recoder: Recoder, plan: Plan) -> None:
         )
 
 
-def _findings(recoder: Recoder, plan: Plan) -> list[str]:
+def _findings(recoder: Recoder, plan: ConversionPlan) -> list[str]:
     notes = [f"{_overflowing(recoder, plan)[1]}; they are clamped"] if recoder.overflowing else []
     for names, what in (
         (recoder.not_finite, "the source has NaN or inf"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import reprlib
 from collections.abc import Sequence
 
-from lowbit.overflow._text import printable
+from lowbit.overflow._text import counted, printable
 
 _LONGEST = 2000
 
@@ -70,10 +70,6 @@ def brief(value: object) -> str:
 def some(names: Sequence[str], most: int = 3) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def size_text(nbytes: int) -> str:

@@ -10,9 +10,10 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from lowbit.checkpoints._errors import CheckpointError, size_text
+
+JsonObject = dict[str, object]
 
 MOST_JSON_BYTES = 100_000_000  # safetensors' own limit on a header.
 _MOST_JSON_VALUES = 3_000_000  # Some 300,000 tensors. Parsed, each value takes up to 100 bytes.
@@ -43,7 +44,7 @@ def refuse_placeholder(path: Path, start: bytes) -> None:
         raise CheckpointError(f"{path} is a web page: download the file itself")
 
 
-def read_json(path: Path, *, unique: bool = False) -> dict[str, Any]:
+def read_json(path: Path, *, unique: bool = False) -> JsonObject:
     """The object in a file of UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     with reading(path) as file:
         size = os.fstat(file.fileno()).st_size
@@ -56,8 +57,8 @@ def read_json(path: Path, *, unique: bool = False) -> dict[str, Any]:
 
 def parse_json(
     data: bytes, what: str, *, unique: bool = False, encoding: str | None = None
-) -> dict[str, Any]:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+) -> JsonObject:
+    def without_repeats(pairs: list[tuple[str, object]]) -> JsonObject:
         result = dict(pairs)
         if len(result) < len(pairs):
             key = Counter(key for key, _ in pairs).most_common(1)[0][0]

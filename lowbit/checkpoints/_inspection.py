@@ -1,4 +1,4 @@
-"""What `inspect` returns, as a verdict, a table, JSON and a plot."""
+"""`inspect`, and what it returns: a verdict, a table, JSON and a plot."""
 
 from __future__ import annotations
 
@@ -6,53 +6,24 @@ import json
 import math
 import os
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Callable
 
 from lowbit.checkpoints import _plot
-from lowbit.checkpoints._errors import counted, one_line, some
-from lowbit.formats import Format
+from lowbit.checkpoints._checkpoint import Model
+from lowbit.checkpoints._errors import one_line, some
+from lowbit.checkpoints._files import JsonObject
+from lowbit.checkpoints._progress import Meter
+from lowbit.checkpoints._tensor_report import MOST_LOST, TensorReport, badness, report_on
+from lowbit.formats import Format, FormatLike, _as_format
 from lowbit.overflow import _text
+from lowbit.overflow._text import counted
+from lowbit.quantization._scheme import NAMED_SCHEMES
 
-MOST_LOST = 0.5  # A tensor doesn't fit if a larger share of its nonzero values becomes zero.
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
 SCOPE = "This judges weights only. To judge activations, run the model under lowbit.watch."
 _JSON_VERSION = 1
-
-
-@dataclass(frozen=True)
-class TensorReport:
-    """One tensor of an `Inspection`. The numbers mean what they do in `lowbit.tensor_stats`.
-
-    Attributes:
-        storage: Its dtype in the file, or the scheme that it is quantized in.
-        histogram: For each e, how many magnitudes lie in [2**e, 2**(e + 1)), if any do.
-        overflow: Like the three after it, None without a format and for a tensor of no floats.
-
-    >>> TensorReport("w", "float32", (2,), 0, 0, 0, 1e5, 1.0, {0: 1, 16: 1}, overflow=1).fits
-    False
-    """
-
-    name: str
-    storage: str
-    shape: tuple[int, ...]
-    nan: int
-    inf: int
-    zero: int
-    absmax: float
-    absmin: float
-    histogram: dict[int, int]
-    overflow: int | None = None
-    underflow: int | None = None
-    subnormal: int | None = None
-    headroom: float | None = None
-
-    @property
-    def fits(self) -> bool:
-        """Whether it is finite, nothing overflows, and at most half its nonzeros underflow."""
-        return not (self.nan or self.inf or self.overflow or self._share_lost > MOST_LOST)
-
-    @property
-    def _share_lost(self) -> float:
-        return self.underflow / sum(self.histogram.values()) if self.underflow else 0.0
 
 
 @dataclass(frozen=True, repr=False)
@@ -109,7 +80,7 @@ class Inspection:
     def to_json(self, indent: int | None = None) -> str:
         """Strict JSON in ASCII. An infinite headroom, that of a tensor of zeros, is null."""
 
-        def entry(tensor: TensorReport) -> dict[str, Any]:
+        def entry(tensor: TensorReport) -> JsonObject:
             headroom = None if tensor.headroom == math.inf else tensor.headroom
             return {**asdict(tensor), "headroom": headroom, "fits": tensor.fits}
 
@@ -124,13 +95,13 @@ class Inspection:
         }
         return json.dumps(report, indent=indent, allow_nan=False)
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """A matplotlib figure: the histogram of all magnitudes, and that of each worst tensor.
 
         Args:
             path: An image file to write it to. Its suffix, such as .png or .svg, gives the kind.
         """
-        figure = _plot.draw(self)
+        figure = _plot.draw(self.source, self.verdict, self.format, self.tensors)
         if path is not None:
             _plot.save(figure, path)
         return figure
@@ -156,3 +127,53 @@ class Inspection:
 
     def _repr_html_(self) -> str:
         return _text.html_lines([self.verdict, SCOPE]) + _text.html_table(*self._table())
+
+
+def inspect(
+    source: str | os.PathLike[str],
+    fits: FormatLike | None = None,
+    *,
+    revision: str | None = None,
+    progress: Callable[[int, int], object] | None = None,
+) -> Inspection:
+    """Finds each tensor's range, NaNs and infs, and what rounding it to a format would lose.
+
+    It judges weights only. A model whose weights fit may still overflow in its activations, which
+    `lowbit.watch` judges. A quantized weight is judged by its values, with its scales applied.
+
+    Args:
+        source: A safetensors file, a model's folder, sharded or not, or a Hugging Face name.
+        fits: A `Format`, its name or a dtype, to judge a plain cast to it, with no scale.
+        revision: The branch, tag or commit of a Hugging Face model.
+        progress: Called again and again with how many elements are done, and how many there are.
+
+    Raises:
+        CheckpointError: If a file is damaged, or holds a scale in no known layout.
+
+    >>> import numpy as np, safetensors.numpy
+    >>> path = getfixture("tmp_path") / "model.safetensors"
+    >>> safetensors.numpy.save_file({"a": np.float32([1, 2]), "b": np.float32([3, 1e5])}, path)
+    >>> report = inspect(path, fits="fp16")
+    >>> report.fits, [(tensor.name, tensor.overflow) for tensor in report.tensors]
+    (False, [('b', 1), ('a', 0)])
+    """
+    fmt, meter = _format(fits), Meter(progress)
+    model = Model(source, revision)
+    meter.start(model.weights)
+    tensors = [report_on(weight, meter.slabs(weight), fmt) for weight in model.weights]
+    return Inspection(model.name, fmt, tuple(sorted(tensors, key=badness, reverse=True)))
+
+
+def _format(fits: FormatLike | None) -> Format | None:
+    if fits is None:
+        return None
+    if isinstance(fits, str) and fits.lower() in NAMED_SCHEMES:
+        raise ValueError(
+            f"fits takes a format, and {fits} is a scheme, whose scales fit any finite weights: "
+            "leave it out to look for NaN and inf, or give "
+            f"{NAMED_SCHEMES[fits.lower()].element} to judge a cast with no scale"
+        )
+    fmt = _as_format(fits, "fits")
+    if not fmt._sign_bits:
+        raise ValueError(f"fits must be a format with a sign and a zero, got {fmt}")
+    return fmt

@@ -1,6 +1,10 @@
 """Tells from names, dtypes and shapes which stored tensors make up each weight.
 
 Nothing is guessed: a tensor that looks like part of a quantized weight is understood, or an error.
+
+Given fc.weight (FP8), fc.weight_scale and fc.bias, all three start out *free*. The FP8 codes
+*claim* the scale that is named after them, and the two are one weight. fc.bias stays free, and is a
+weight by itself. Had fc.qzeros stayed free too, it would be a *stray*, and the file refused.
 """
 
 from __future__ import annotations

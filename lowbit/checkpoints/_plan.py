@@ -1,4 +1,9 @@
-"""All that a conversion will write, worked out from the headers alone, and the writing of it."""
+"""All that a conversion will write, worked out from the headers alone, and the writing of it.
+
+For a Llama and fp8, each weight gets a job. That of q_proj.weight lists two entries, the codes and
+a scale. That of norm.weight lists one, a copy, and `reasons` has "not a matrix" for it. The entries
+give every header and the size on disk, so whatever can't be written is refused before any of it is.
+"""
 
 from __future__ import annotations
 
@@ -6,21 +11,21 @@ import json
 import shutil
 from collections import Counter
 from pathlib import Path
-from typing import Any
 
 from lowbit.checkpoints import _compressed, _configs, _files, _layouts, _selection
 from lowbit.checkpoints._checkpoint import Model
-from lowbit.checkpoints._errors import CheckpointError, counted, some
+from lowbit.checkpoints._errors import CheckpointError, some
 from lowbit.checkpoints._recoding import Job, Recoder
 from lowbit.checkpoints._safetensors import Entry, Writer
 from lowbit.checkpoints._selection import Patterns
 from lowbit.checkpoints._source import CONFIG, SUFFIX
 from lowbit.checkpoints._weights import Weight
 from lowbit.formats import _BY_DTYPE, _DTYPE_NAMES, Format
+from lowbit.overflow._text import counted
 from lowbit.quantization import Scheme
 
 
-class Plan:
+class ConversionPlan:
     """With `is_file`, all the tensors go in one file. Otherwise it is for a folder.
 
     Attributes:
@@ -208,5 +213,5 @@ class Plan:
                         writer.append(name, piece)
 
 
-def _write_json(path: Path, value: Any) -> None:
+def _write_json(path: Path, value: object) -> None:
     path.write_text(json.dumps(value, indent=2) + "\n", encoding="ascii")

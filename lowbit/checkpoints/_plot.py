@@ -6,22 +6,25 @@ import math
 import os
 import textwrap
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from lowbit._extras import require
 from lowbit.checkpoints._staging import staged
-from lowbit.overflow._text import printable
+from lowbit.checkpoints._tensor_report import TensorReport
+from lowbit.formats import Format
+from lowbit.overflow import _text
 
 if TYPE_CHECKING:
-    from lowbit.checkpoints._inspection import Inspection
-    from lowbit.formats import Format
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 _KINDS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 _MOST_ROWS = 20
-_LONGEST_LABEL = 56
+_LONGEST_LABEL = 59
 _RED = "#c0392b"
 
 
@@ -33,20 +36,19 @@ def check_path(path: str | os.PathLike[str]) -> Path:
     return image
 
 
-def save(figure: Any, path: str | os.PathLike[str]) -> None:
+def save(figure: Figure, path: str | os.PathLike[str]) -> None:
     image = check_path(path)
     with staged(image.absolute(), 0, force=True) as new:
         figure.savefig(new, format=image.suffix[1:].lower(), dpi=120)
 
 
-def draw(inspection: Inspection) -> Any:
+def draw(source: str, verdict: str, fmt: Format | None, reports: Sequence[TensorReport]) -> Figure:
     require("matplotlib", "plot", "a plot")
     from matplotlib.colors import LogNorm
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    fmt = inspection.format
-    tensors = [each for each in inspection.tensors if fmt is None or each.headroom is not None]
+    tensors = [each for each in reports if fmt is None or each.headroom is not None]
     total: Counter[int] = Counter()
     for tensor in tensors:
         total.update(tensor.histogram)
@@ -62,7 +64,7 @@ def draw(inspection: Inspection) -> Any:
     heights = [2.6, 0.5 + 0.22 * len(shares)]
     figure = Figure(figsize=(11, sum(heights) + 1.4), layout="constrained")
     whole, each = figure.subplots(2, sharex=True, height_ratios=heights)
-    title = [_label(inspection.source), *textwrap.wrap(inspection.verdict, 120, max_lines=3)]
+    title = [_text.label(source, _LONGEST_LABEL), *textwrap.wrap(verdict, 120, max_lines=3)]
     figure.suptitle("\n".join(title), fontsize=10, parse_math=False)
 
     whole.set(yscale="log", ylim=(0.5, 30 * max(total.values(), default=1)), ylabel="values")
@@ -73,7 +75,7 @@ def draw(inspection: Inspection) -> Any:
         edges, np.arange(len(shares) + 1), shares, cmap="viridis_r", norm=LogNorm(1e-6, 1)
     )
     figure.colorbar(mesh, ax=each, label="share", pad=0.01)
-    names = [_label(tensor.name) for tensor in worst]
+    names = [_text.label(tensor.name, _LONGEST_LABEL) for tensor in worst]
     each.set_yticks(np.arange(len(worst)) + 0.5, names, fontsize=8, parse_math=False)
     for label, tensor in zip(each.get_yticklabels(), worst):
         label.set_color("black" if tensor.fits else _RED)
@@ -83,21 +85,16 @@ def draw(inspection: Inspection) -> Any:
     each.xaxis.set_major_formatter(lambda exponent, _: f"$2^{{{exponent:.0f}}}$")
     if fmt is not None:
         for axes in (whole, each):
-            _shade_limits(axes, fmt, edges)
+            _shade_limits(axes, fmt, edges[0], edges[-1])
         whole.legend(loc="upper center", ncols=3, fontsize=8)
     return figure
 
 
-def _shade_limits(axes: Any, fmt: Format, edges: Any) -> None:
+def _shade_limits(axes: Axes, fmt: Format, low: float, high: float) -> None:
     zero, normal = math.log2(fmt.min_subnormal) - 1, math.log2(fmt.min_normal)
     for start, stop, color, label in (
-        (edges[0], zero, "#777777", f"zero in {fmt}"),
+        (low, zero, "#777777", f"zero in {fmt}"),
         (zero, normal, "#f0b030", "subnormal"),
-        (math.log2(fmt.max), edges[-1], _RED, f"above {fmt.max:.5g}"),
+        (math.log2(fmt.max), high, _RED, f"above {fmt.max:.5g}"),
     ):
         axes.axvspan(start, stop, color=color, alpha=0.2, linewidth=0, label=label, zorder=0)
-
-
-def _label(name: str) -> str:
-    shown = printable(name[-_LONGEST_LABEL:])
-    return shown if len(name) <= _LONGEST_LABEL else f"...{shown}"

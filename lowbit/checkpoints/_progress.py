@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from typing import Any, Callable
 
+from numpy.typing import NDArray
+
 from lowbit._arguments import kind_of
 from lowbit.checkpoints._weights import Weight
 
@@ -21,7 +23,7 @@ class Meter:
         self._total = sum(weight.size for weight in weights)
         self._report()
 
-    def slabs(self, weight: Weight, multiple: int = 1) -> Iterator[Any]:
+    def slabs(self, weight: Weight, multiple: int = 1) -> Iterator[NDArray[Any]]:
         for slab in weight.slabs(multiple):
             yield slab
             self._done += slab.size

@@ -1,5 +1,8 @@
 """The safetensors format, a piece at a time.
 
+A file is 8 bytes that give the length of a JSON header, then that header, such as
+{"w": {"dtype": "F16", "shape": [2], "data_offsets": [0, 4]}}, and then the tensors' bytes.
+
 The safetensors package can't give NumPy FP8 or FP4 tensors, maps whole files into memory, and
 writes a file only from tensors that are all in memory. The tests hold this module to its verdicts.
 """
@@ -15,6 +18,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lowbit.checkpoints import _files
 from lowbit.checkpoints._errors import CheckpointError, brief, size_text
@@ -88,7 +92,7 @@ class Stored(NamedTuple):
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype}, {list(self.shape)})"
 
-    def read_bytes(self, start: int, stop: int) -> Any:
+    def read_bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
         data = np.empty(stop - start, np.uint8)
         with _files.reading(self.path) as file:
             file.seek(self.start + start)
@@ -96,7 +100,7 @@ class Stored(NamedTuple):
                 raise CheckpointError(f"{self.path} changed while it was being read")
         return data
 
-    def read(self) -> Any:
+    def read(self) -> NDArray[Any]:
         return self.read_bytes(0, self.nbytes).view(numpy_dtype(self.dtype)).reshape(self.shape)
 
 
@@ -144,7 +148,7 @@ def _header_length(path: Path, start: bytes, size: int) -> int:
     )
 
 
-def _stored(path: Path, name: str, entry: Any, base: int, stamp: tuple[int, ...]) -> Stored:
+def _stored(path: Path, name: str, entry: object, base: int, stamp: tuple[int, ...]) -> Stored:
     def bad(problem: str) -> CheckpointError:
         return CheckpointError(f"{path}: the tensor {name} {problem}")
 
@@ -169,7 +173,7 @@ def _stored(path: Path, name: str, entry: Any, base: int, stamp: tuple[int, ...]
     return Stored(name, DTYPES[code], tuple(shape), path, base + offsets[0], nbytes, stamp)
 
 
-def _are_sizes(value: Any, lengths: Sequence[int]) -> bool:
+def _are_sizes(value: object, lengths: Sequence[int]) -> bool:
     return isinstance(value, list) and len(value) in lengths and all(map(_files.is_size, value))
 
 
@@ -194,7 +198,7 @@ class Writer:
     def __init__(
         self, file: BinaryIO, entries: Sequence[Entry], metadata: Mapping[str, str]
     ) -> None:
-        header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
+        header: _files.JsonObject = {"__metadata__": dict(metadata)} if metadata else {}
         starts, end = {}, 0
         for entry in sorted(entries, key=lambda entry: -bits_of(entry.dtype)):  # So all align.
             starts[entry.name], end = end, end + entry.nbytes
@@ -209,7 +213,7 @@ class Writer:
         self._file, self._unflushed = file, 0
         self._places = {name: 8 + len(text) + start for name, start in starts.items()}
 
-    def append(self, name: str, piece: Any) -> None:
+    def append(self, name: str, piece: NDArray[Any]) -> None:
         self._file.seek(self._places[name])
         self._places[name] += self._file.write(piece.reshape(-1).view(np.uint8).data)
         self._unflushed += piece.nbytes

@@ -6,7 +6,7 @@ import glob
 import re
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
-from typing import Any, Callable
+from typing import Callable
 
 from lowbit._arguments import kind_of
 from lowbit.checkpoints._checkpoint import Model
@@ -35,9 +35,10 @@ _TOP_HEADS = ("output", "head", "proj_out", "decoder")  # Deeper down, these are
 class Patterns:
     """Parts of tensor names, with shell wildcards, or regular expressions after "re:"."""
 
-    def __init__(self, argument: str, patterns: Any) -> None:
-        is_many = isinstance(patterns, Iterable) and not isinstance(patterns, str)
-        texts = list(patterns) if is_many else [patterns]
+    def __init__(self, argument: str, patterns: str | Iterable[str]) -> None:
+        if isinstance(patterns, str) or not isinstance(patterns, Iterable):
+            patterns = [patterns]
+        texts = list(patterns)
         for text in texts:
             if not isinstance(text, str):
                 raise TypeError(f"{argument} must be a string or several, got {kind_of(text)}")

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lowbit._extras import require
 from lowbit.checkpoints import _files
@@ -182,13 +181,12 @@ def _download(name: str, revision: str | None, whole: bool) -> Path:
     require("huggingface_hub", "cli", f"{name} is no file or folder, and downloading it")
     import huggingface_hub
 
-    def fetch(wanted: Iterable[str] | None, unwanted: Iterable[str] = ()) -> Path:
-        patterns: dict[str, Any] = {
-            "allow_patterns": None if wanted is None else list(wanted),
-            "ignore_patterns": list(unwanted),
-        }
+    def fetch(wanted: list[str] | None, unwanted: list[str] | None = None) -> Path:
         try:
-            return Path(huggingface_hub.snapshot_download(name, revision=revision, **patterns))
+            folder = huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted or []
+            )
+            return Path(folder)
         except Exception as error:  # Its errors, and its HTTP client's, have no common base.
             lines = [line for line in str(error).splitlines() if line.strip()]
             raise CheckpointError(
@@ -203,7 +201,7 @@ def _download(name: str, revision: str | None, whole: bool) -> Path:
     if not found:
         fetch([f"*{SUFFIX}", f"*{INDEX_SUFFIX}"], ["*/*"])
     elif found[0].endswith(INDEX_SUFFIX):
-        fetch(set(_read_index(folder / found[0]).values()))
+        fetch(sorted(set(_read_index(folder / found[0]).values())))
     if whole:
         fetch(None, [*_STALE, *[f"*/{pattern}" for pattern in _STALE]])
         if (folder / "modules.json").exists():

@@ -1,4 +1,9 @@
-"""Makes a file or a folder appear whole or not at all."""
+"""Makes a file or a folder appear whole or not at all.
+
+To make out/model, it writes out/.lowbit-partial-xyz/new, syncs that to the disk, and renames it.
+The hidden folder is locked meanwhile. If the process is killed its lock goes, and so the next
+conversion into out/ knows that it may remove the folder.
+"""
 
 from __future__ import annotations
 
@@ -58,7 +63,7 @@ def staged(dest: Path, nbytes: int, force: bool) -> Iterator[Path]:
             raise CheckpointError(
                 f"{dest} needs {size_text(nbytes)}, and its disk has {size_text(free)} free"
             )
-        with _workshop(dest.parent) as folder:
+        with _locked_folder(dest.parent) as folder:
             yield folder / "new"
             for path in folder.rglob("*"):
                 _sync(path)
@@ -69,7 +74,7 @@ def staged(dest: Path, nbytes: int, force: bool) -> Iterator[Path]:
 
 
 @contextlib.contextmanager
-def _workshop(parent: Path) -> Iterator[Path]:
+def _locked_folder(parent: Path) -> Iterator[Path]:
     """A hidden folder, locked for as long as this process lives."""
     folder = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=parent))
     try:
@@ -111,7 +116,7 @@ def _sync(path: Path) -> None:
 
 def _publish(new: Path, dest: Path, force: bool) -> None:
     if not os.path.lexists(dest) or _is_empty_folder(dest):
-        if not _rename_specially(new, dest, exchange=False):
+        if not _rename_in_one_step(new, dest, exchange=False):
             if os.path.lexists(dest) and not _is_empty_folder(dest):
                 raise FileExistsError(errno.EEXIST, "something else has created it meanwhile")
             os.rename(new, dest)
@@ -119,7 +124,7 @@ def _publish(new: Path, dest: Path, force: bool) -> None:
         raise FileExistsError(errno.EEXIST, "something else has created it meanwhile")
     elif new.is_file():
         os.replace(new, dest)
-    elif not _rename_specially(new, dest, exchange=True):
+    elif not _rename_in_one_step(new, dest, exchange=True):
         # A kill between the two renames leaves the old folder under a name that is never swept.
         old = Path(tempfile.mkdtemp(prefix=f"{dest.name[:100]}.old-", dir=dest.parent))
         try:
@@ -131,7 +136,7 @@ def _publish(new: Path, dest: Path, force: bool) -> None:
             shutil.rmtree(old)
 
 
-def _rename_specially(new: Path, dest: Path, exchange: bool) -> bool:
+def _rename_in_one_step(new: Path, dest: Path, exchange: bool) -> bool:
     """Swaps the two, or else renames without replacing, in one step. False if that didn't work."""
     libc, paths = ctypes.CDLL(None), (os.fsencode(new), os.fsencode(dest))
     if sys.platform == "darwin":

@@ -1,4 +1,8 @@
-"""A model's tensor as its values, whatever the stored tensors that make it up, a slab at a time."""
+"""A model's tensor as its values, whatever the stored tensors that make it up, a slab at a time.
+
+A slab is a run of about a million values. For a packed weight of [4096, 4096] that is 256 rows:
+their codes are read, multiplied by their scales, and handed on as one float32 vector.
+"""
 
 from __future__ import annotations
 
@@ -7,6 +11,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lowbit._conversion import FLOAT_DTYPES
 from lowbit.checkpoints._safetensors import Stored, bits_of, numpy_dtype
@@ -69,7 +74,7 @@ class Weight(NamedTuple):
     def storage(self) -> str:
         return self.stored.dtype if self.scaling is None else self.scaling.layout
 
-    def slabs(self, multiple: int = 1) -> Iterator[Any]:
+    def slabs(self, multiple: int = 1) -> Iterator[NDArray[Any]]:
         """The values as vectors in row-major order, all but the last a multiple of `multiple`."""
         if self.size == 0:
             return
@@ -78,20 +83,20 @@ class Weight(NamedTuple):
             return
         bits, fmt = bits_of(self.stored.dtype), self.stored.fmt
         step = multiple * (2 if multiple * bits % 8 else 1)
-        for start, stop in spans(self.size, step * max(SLAB // step, 1)):
+        for start, stop in _spans(self.size, step * max(SLAB // step, 1)):
             data = self.stored.read_bytes(start * bits // 8, stop * bits // 8)
-            if self.is_encoded:
+            if fmt is not None and self.is_encoded:
                 yield decode(unpack(data, fmt) if bits < 8 else data, fmt)
             else:
                 yield data.view(numpy_dtype(self.dtype))
 
-    def _scaled_slabs(self, scaling: Scaling, multiple: int) -> Iterator[Any]:
+    def _scaled_slabs(self, scaling: Scaling, multiple: int) -> Iterator[NDArray[Any]]:
         height, width = (1, 1, *scaling.shape)[-2:]
         down, across = scaling.block
         row_bytes = -(-width * scaling.element.bits // 8)
         scales = scaling.scales.read().reshape(-1, -(-width // across))
         step = height if self.transposed else multiple // math.gcd(multiple, width)
-        for start, stop in spans(self.size // width, step * max(SLAB // (step * width), 1)):
+        for start, stop in _spans(self.size // width, step * max(SLAB // (step * width), 1)):
             # Each row gets a copy of its blocks' scales, so that a slab can start at any row.
             matrix, row = np.divmod(np.arange(start, stop), height)
             places = (matrix * -(-height // down) + row // down) % len(scales)
@@ -102,11 +107,13 @@ class Weight(NamedTuple):
             yield values.reshape(-1)
 
 
-def spans(size: int, step: int) -> Iterator[tuple[int, int]]:
+def _spans(size: int, step: int) -> Iterator[tuple[int, int]]:
     return ((start, min(start + step, size)) for start in range(0, size, step))
 
 
-def _dequantize(scaling: Scaling, codes: Any, scales: Any, width: int) -> Any:
+def _dequantize(
+    scaling: Scaling, codes: NDArray[np.uint8], scales: NDArray[Any], width: int
+) -> NDArray[np.float32]:
     global_scale = None
     if scaling.factor is not None and scaling.divides:
         with np.errstate(over="ignore"):

@@ -10,10 +10,11 @@ from lowbit._config import version
 from lowbit._conversion import ROUNDINGS
 from lowbit.checkpoints import _plot
 from lowbit.checkpoints._convert import TARGETS
-from lowbit.checkpoints._errors import counted, one_line
+from lowbit.checkpoints._errors import one_line
 from lowbit.checkpoints._inspection import SCOPE
 from lowbit.cli import _terminal
 from lowbit.overflow import compare_formats
+from lowbit.overflow._text import counted
 
 app = typer.Typer(
     add_completion=False,

@@ -11,7 +11,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from itertools import chain, repeat
-from typing import Any, Callable
+from typing import Callable
 
 import typer
 
@@ -54,7 +54,7 @@ def reporting() -> Iterator[None]:
 def _stopping_cleanly() -> Iterator[None]:
     """A plain kill, or the end of the terminal, then removes a partial result as Ctrl-C does."""
 
-    def stop(number: int, _: Any) -> None:
+    def stop(number: int, _: object) -> None:
         raise _Stopped(number)
 
     with contextlib.ExitStack() as stack:

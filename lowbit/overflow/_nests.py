@@ -1,4 +1,8 @@
-"""Finds the arrays and numbers inside whatever holds them."""
+"""Finds the arrays and numbers inside whatever holds them.
+
+The leaves of {"loss": 2.5, "layers": [linear]} are 2.5 and the layer's weight and bias. Its
+`in_features` is a setting, and is left out. The walk keeps its own stack, so no nest is too deep.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +17,7 @@ from typing import Any
 
 from lowbit._dispatch import find_backend
 
-_COLLECTIONS: Any = (list, tuple, set, frozenset, deque, MappingView, Iterator)
+_COLLECTIONS = (list, tuple, set, frozenset, deque, MappingView, Iterator)
 _WITHOUT_NUMBERS = (str, bytes, type, enum.Enum, types.ModuleType, types.FunctionType)
 
 
@@ -34,14 +38,15 @@ def is_qtensor(value: object) -> bool:
     return hasattr(type(value), "dequantize") and hasattr(value, "scheme")
 
 
-def leaves(nest: Any) -> list[Any]:
+def leaves(nest: object) -> list[Any]:
     """The arrays and numbers in collections, mappings, iterators and the attributes of objects.
 
     The numbers in a callable, such as a module, are its settings, and are left out.
     """
     if _is_leaf(nest):
         return [nest]
-    if type(nest) in (list, tuple, dict):  # The usual nest, in steps that any torch can compile.
+    # The usual nests, in steps that any torch can compile.
+    if type(nest) is list or type(nest) is tuple or type(nest) is dict:
         values = list(nest.values() if type(nest) is dict else nest)
         if all([_is_leaf(value) for value in values]):  # noqa: C419
             return values
@@ -52,18 +57,18 @@ def leaves(nest: Any) -> list[Any]:
     ]
 
 
-def walk(nest: Any) -> Iterator[Any]:
+def walk(nest: object) -> Iterator[Any]:
     """Everything in the nest, holders first. Iterators are left as they are."""
     return (value for value, _ in _visit(nest, for_values=False))
 
 
-def _visit(nest: Any, for_values: bool) -> Iterator[tuple[Any, bool]]:
+def _visit(nest: object, for_values: bool) -> Iterator[tuple[object, bool]]:
     """Each value, and whether a callable holds it.
 
     With `for_values`, iterators are run through, what is held twice comes twice, and what stands
     for an array is not taken apart.
     """
-    seen: dict[int, Any] = {}
+    seen: dict[int, object] = {}
     path = [(id(seen), iter([nest]), False)]
     while path:
         holder, values, in_callable = path[-1]
@@ -82,7 +87,7 @@ def _visit(nest: Any, for_values: bool) -> Iterator[tuple[Any, bool]]:
                 seen.pop(holder, None)
 
 
-def captured(function: Any) -> dict[str, Any]:
+def captured(function: types.FunctionType) -> dict[str, Any]:
     """The variables from outside that a Python function names, in its inner functions too."""
     found, codes = {}, [function.__code__]
     for code in codes:
@@ -96,13 +101,13 @@ def captured(function: Any) -> dict[str, Any]:
     return found
 
 
-def _is_plain(value: Any) -> bool:
+def _is_plain(value: object) -> bool:
     return not isinstance(value, (list, tuple, dict)) and (
         isinstance(value, (int, float)) or is_array(value) or isinstance(value, numbers.Number)
     )
 
 
-def _is_leaf(value: Any) -> bool:
+def _is_leaf(value: object) -> bool:
     """Also what stands for an array, and whose attributes, if any, are not its values."""
     if _is_plain(value):
         return True
@@ -111,7 +116,7 @@ def _is_leaf(value: Any) -> bool:
     return foreign or kind is array.array or is_stensor(value) or is_qtensor(value)
 
 
-def _children(value: Any, consume: bool) -> list[Any]:
+def _children(value: object, consume: bool) -> list[object]:
     if isinstance(value, Mapping):
         return list(value.values())
     if isinstance(value, _COLLECTIONS):

@@ -15,7 +15,7 @@ SHARD = "model-00001-of-00002.safetensors"
 @pytest.fixture(params=["atomic exchange", "two renames"])
 def renames(request, monkeypatch):
     if request.param == "two renames":
-        monkeypatch.setattr(_staging, "_rename_specially", lambda *_, **__: False)
+        monkeypatch.setattr(_staging, "_rename_in_one_step", lambda *_, **__: False)
 
 
 @pytest.fixture(params=["out", "out.safetensors"])

@@ -159,3 +159,32 @@ def test_bad_arguments():
         safe_var(np.ones(3), correction=None)
     with pytest.raises(TypeError, match="must be real"):
         safe_norm(np.ones(3, complex))
+
+
+@pytest.mark.parametrize("function", [safe_sum, safe_var, safe_norm])
+def test_bad_axes_and_flags(eager_framework, function):
+    x, zero = (eager_framework.array(each) for each in (np.ones((2, 3), np.float32), np.int32(0)))
+    for axis in (True, 1.0, "0", zero, [zero], [[0]], {0}):
+        with pytest.raises(TypeError, match="axis must be an int or a tuple of ints"):
+            function(x, axis)
+    for axis in (2, -3, (0, 2**70), range(3)):
+        with pytest.raises(ValueError, match="axis must name axes of x, which has 2"):
+            function(x, axis)
+    for keepdims in ("no", 2, x):
+        with pytest.raises(TypeError, match="keepdims must be True or False"):
+            function(x, keepdims=keepdims)
+    assert function(x, range(2), keepdims=1).shape == (1, 1)
+
+
+@pytest.mark.parametrize("function", [safe_sum, safe_var, safe_norm, flush_subnormals])
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_arrays_that_cannot_be_read(function):
+    x = torch.ones(2, 2)
+    nested = [torch.nested.nested_tensor([x, x], layout=each) for each in (x.layout, torch.jagged)]
+    for each in (x.to_sparse(), x.to_sparse_csr(), x.half().to_sparse_csc(), *nested):
+        with pytest.raises(TypeError, match="x must be a dense array"):
+            function(each)
+    packed = [x.byte().view(each) for each in (torch.uint4, torch.float4_e2m1fn_x2, torch.bits8)]
+    for each in (*packed, jax.random.key(0), np.array(["a"]), np.array([None])):
+        with pytest.raises(TypeError, match=r"x must (have|hold) .*, got \w+"):
+            function(each)

@@ -6,6 +6,7 @@ import enum
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from lowbit._typing import Array
 from lowbit.formats import Format
 from lowbit.overflow._watching.measure import Measure
 
@@ -110,7 +111,7 @@ def stays_wide(family: Family, operands: Sequence[Promoted]) -> bool:
     return any(each.wide for each in arrays) and not any(each.weight for each in arrays)
 
 
-def undefined(xp: Any, family: Family, operands: Sequence[Any], masks: Sequence[Any]) -> Any:
+def undefined(xp: Any, family: Family, operands: Sequence[Array], masks: Sequence[Any]) -> Any:
     """Which elements of an integer result stem from a cast of inf or NaN.
 
     `masks` has the same for each operand, or None. A choice is `(condition, if true, if false)`.

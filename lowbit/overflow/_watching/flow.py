@@ -3,6 +3,10 @@
 An operation passes it on, or absorbs it and gives the right answer (`tanh`, a branch of `where`
 that is not taken), or hides it in a finite answer that is wrong (`rsqrt`). An origin is harmful
 once its value is hidden and then used, or reaches a result.
+
+In float16, x * rsqrt(mean(x * x)) overflows at x = 300. The product is the origin, and its inf is
+*carried* through the mean. rsqrt makes it 0, so it is now *hidden*, and the last product, a result,
+condemns it. In tanh(x * x) the same origin is absorbed, since 1 is right, and stays harmless.
 """
 
 from __future__ import annotations
@@ -25,7 +29,7 @@ class Taint(NamedTuple):
     hidden: frozenset[Origin] = frozenset()
 
     def condemn(self, measure: Measure | None = None) -> None:
-        """The array is a result. `measure` may show that it lacks the bad elements, as a slice."""
+        """Blames the origins, as the array is a result. `measure` may show a slice to be clean."""
         for origin in self.hidden:
             origin.harmful = True
         for origin in self.carried:

@@ -1,4 +1,8 @@
-"""Whether an operation's result is worse than its operands, and how."""
+"""Whether an operation's result is worse than its operands, and how.
+
+It goes by counts. If a product has 5 infs and its operands 2, then at least 3 are new: an overflow.
+In a quotient whose divisor has zeros, they are a division by zero instead.
+"""
 
 from __future__ import annotations
 
@@ -29,12 +33,12 @@ def find(op: Operation) -> Iterator[Finding]:
     overflowed = _overflowed(op)
     if overflowed:
         yield _overflow(op, overflowed)
-    if _new(op, lambda m: m.inf - m.over) > 0 and not (overflowed and op.exact is None):
-        count = _poles(op)
+    if _unexplained(op, lambda m: m.inf - m.over) > 0 and not (overflowed and op.exact is None):
+        count = _exact_infs(op)
         if count:
-            yield Finding("divide_by_zero", _POLES[op.family], count, count / result.size)
+            yield Finding("divide_by_zero", _EXACT_INFS[op.family], count, count / result.size)
     lost_to_nan = 0 if op.fmt.has_inf or op.predicted else overflowed
-    count = _new(op, lambda m: m.nan) - lost_to_nan
+    count = _unexplained(op, lambda m: m.nan) - lost_to_nan
     if count > 0:
         yield Finding("nan", _why_nan(op), count, count / result.size)
     if result.zero and op.family in SHRINKING:
@@ -51,7 +55,9 @@ def inherited(measure: Measure, op: Operation, name: str = "an input") -> Iterat
         yield Finding("overflow", detail, measure.over, share, measure.absmax, inherited=True)
 
 
-def _new(op: Operation, count: Callable[[Measure], int], result: Measure | None = None) -> int:
+def _unexplained(
+    op: Operation, count: Callable[[Measure], int], result: Measure | None = None
+) -> int:
     """At least how many of the counted elements the operands don't account for."""
     result = result or op.result
     found = count(result)
@@ -68,11 +74,11 @@ def _overflowed(op: Operation) -> int:
     if op.predicted:
         if any(each.over and not is_mask(each.absmax, op.fmt) for each in op.operands):
             return 0
-        count = min(_new(op, lambda m: m.inf), op.result.over)
+        count = min(_unexplained(op, lambda m: m.inf), op.result.over)
         if count > 0:
             return count
-    elif _new(op, lambda m: m.inf) > 0 and not _poles(op):
-        return _new(op, lambda m: m.inf)
+    elif _unexplained(op, lambda m: m.inf) > 0 and not _exact_infs(op):
+        return _unexplained(op, lambda m: m.inf)
     # A mask of -inf that is added explains no +inf.
     adds = op.family is F.CONTRACT and len(op.operands) == 3 and not op.operands[0].positive_inf
     if adds and not op.operands[1].inf and not op.operands[2].inf:
@@ -93,15 +99,20 @@ def _overflow(op: Operation, count: int) -> Finding:
     return Finding("overflow", detail, count, count / op.result.size, magnitude, saturated, mask)
 
 
-_POLES = {F.DIVIDE: "x / 0", F.INVERT: "1 / 0", F.POWER: "0 to a negative power", F.LOG: "log(0)"}
-_POLES[F.POINTWISE] = _POLES[F.OTHER] = "x / 0"
+_EXACT_INFS = {
+    F.DIVIDE: "x / 0",
+    F.INVERT: "1 / 0",
+    F.POWER: "0 to a negative power",
+    F.LOG: "log(0)",
+}
+_EXACT_INFS[F.POINTWISE] = _EXACT_INFS[F.OTHER] = "x / 0"
 
 
-def _poles(op: Operation) -> int:
+def _exact_infs(op: Operation) -> int:
     """How many infs are exact, as that of 1 / 0 is, and so would be there in any format."""
-    if op.family not in _POLES or not op.operands:
+    if op.family not in _EXACT_INFS or not op.operands:
         return 0
-    count = _new(op, lambda m: m.inf - m.over, op.exact)
+    count = _unexplained(op, lambda m: m.inf - m.over, op.exact)
     if op.family is F.LOG:
         return max(count, 0)
     divisor = op.operands[0 if op.family is F.POWER else -1]
@@ -172,4 +183,4 @@ def _lost_by_counts(op: Operation) -> float:
         least = min(least, 1) ** (last.absmax if len(op.operands) > 1 else 2)
     elif op.family is not F.CAST:
         least *= 1 / last.absmax if op.family is F.DIVIDE else last.absmin
-    return _new(op, lambda m: m.zero) if least < op.fmt.min_normal else 0
+    return _unexplained(op, lambda m: m.zero) if least < op.fmt.min_normal else 0

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import io
 import math
-from typing import Any
 
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
@@ -45,9 +45,9 @@ def draw(ledger: Ledger) -> Figure:
         axes.barh(rows, widths, height, starts, color=_COLOURS[phase], label=phase, alpha=0.4)
         peaks = [math.log2(top) for _, top in bars.values()]
         axes.scatter(peaks, rows, 6, _COLOURS[phase], linewidths=0)
-    _limits(axes, fmt, low, high)
-    marked = _events(axes, ledger, places, fmt, low)
-    _labels(axes, list(places), marked)
+    _shade_limits(axes, fmt, low, high)
+    marked = _mark_events(axes, ledger, places, fmt, low)
+    _label_rows(axes, list(places), marked)
     axes.set(xlim=(low, high), ylim=(max(len(places), 1) - 0.4, -0.6), xlabel="magnitude")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 4, 8, 10]))
     axes.xaxis.set_major_formatter(lambda exponent, _: f"$2^{{{exponent:.0f}}}$")
@@ -67,7 +67,7 @@ def _extents(ledger: Ledger) -> tuple[Format, dict[tuple[str, str], list[float]]
     return (fmt if troubled or ledger.fits or fmt.max < 1e30 else FP16), extents
 
 
-def _limits(axes: Any, fmt: Format, low: float, high: float) -> None:
+def _shade_limits(axes: Axes, fmt: Format, low: float, high: float) -> None:
     limits = {"smallest": fmt.min_subnormal, "smallest normal": fmt.min_normal, "largest": fmt.max}
     smallest, normal, largest = positions = [math.log2(value) for value in limits.values()]
     for start, end, colour in ((low, smallest, "0.85"), (smallest, normal, "0.94")):
@@ -81,8 +81,8 @@ def _limits(axes: Any, fmt: Format, low: float, high: float) -> None:
     axes.secondary_xaxis("top").set_xticks(positions, labels, fontsize=8)
 
 
-def _events(
-    axes: Any, ledger: Ledger, places: dict[str, int], fmt: Format, low: float
+def _mark_events(
+    axes: Axes, ledger: Ledger, places: dict[str, int], fmt: Format, low: float
 ) -> list[int]:
     """Marks them, and gives the rows of the harmful ones."""
     rows: list[int] = []
@@ -96,20 +96,20 @@ def _events(
                 points.append((position, places[origin.site.module]))
         if points:
             label = "harmful" if harmful else "harmless overflow"
-            axes.scatter(*zip(*points), color=colour, marker=marker, label=label, zorder=3)
+            positions, heights = zip(*points)
+            axes.scatter(positions, heights, color=colour, marker=marker, label=label, zorder=3)
         rows = [row for _, row in points]
     return rows
 
 
-def _labels(axes: Any, names: list[str], marked: list[int]) -> None:
+def _label_rows(axes: Axes, names: list[str], marked: list[int]) -> None:
     """As many names as fit, those of the harmful events first."""
     gap = math.ceil(len(names) / _MOST_LABELS)
     rows: list[int] = []
     for row in (*marked, *range(len(names))):
         if all(abs(row - other) >= gap for other in rows):
             rows.append(row)
-    texts = [_text.printable(names[row]) or "(top level)" for row in rows]
-    texts = [text if len(text) <= 60 else f"...{text[-57:]}" for text in texts]
+    texts = [_text.label(names[row], 60) or "(top level)" for row in rows]
     axes.set_yticks(rows, texts, fontsize=8, parse_math=False)
     for row, label in zip(rows, axes.get_yticklabels()):
         if row in marked:

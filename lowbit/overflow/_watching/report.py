@@ -7,13 +7,16 @@ import json
 import math
 import os
 from dataclasses import dataclass
-from typing import Any, Callable, NamedTuple
+from typing import TYPE_CHECKING, Callable, NamedTuple
 
 from lowbit import _extras
 from lowbit.formats import Format
 from lowbit.overflow import _text
 from lowbit.overflow._watching import wording
 from lowbit.overflow._watching.ledger import Ledger, Origin
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _JSON_VERSION = 1
 _USUAL_SCALE = 2.0**15  # With more, a float16 loss's own gradient overflows.
@@ -124,7 +127,7 @@ class Report:
         }
         return json.dumps(content, allow_nan=False, indent=1)
 
-    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """A matplotlib figure of each module's range against the format's limits.
 
         It is saved to `path`, if there is one. It needs the ``plot`` extra.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 
+from lowbit.overflow._text import counted
 from lowbit.overflow._watching.families import F
 from lowbit.overflow._watching.ledger import Ledger, Origin
 from lowbit.overflow._watching.origins import ALL_MASKED
@@ -31,10 +32,10 @@ def summary(ledger: Ledger, loss_scale: float | None) -> list[str]:
         lines += [f"Also harmful: {_noun(each)} {_place(each)}: {extent(each)}" for each in apart]
         if len(later) > len(apart):
             lines.append(
-                f"{_counted(len(later) - len(apart), 'later harmful event')} may follow from that."
+                f"{counted(len(later) - len(apart), 'later harmful event')} may follow from that."
             )
     else:
-        lines = [f"Nothing harmful{predicted} in {_counted(ledger.operations, 'operation')}."]
+        lines = [f"Nothing harmful{predicted} in {counted(ledger.operations, 'operation')}."]
         lines += _headroom(ledger)
     if loss_scale and not (harmful and _lost_gradient(harmful[0])):
         worst = max(filter(_lost_gradient, origins), key=lambda each: each.finding.share)
@@ -50,7 +51,7 @@ def summary(ledger: Ledger, loss_scale: float | None) -> list[str]:
 
 def extent(origin: Origin) -> str:
     finding, fmt = origin.finding, origin.fmt
-    struck = f"{_counted(finding.elements, 'element')} ({_percent(finding.share)})"
+    struck = f"{counted(finding.elements, 'element')} ({_percent(finding.share)})"
     if origin.kind == "underflow":
         least = "" if finding.magnitude is None else f", down to {finding.magnitude:.3g}"
         return f"{struck} lost to zero{least}, where {fmt} ends at {fmt.min_subnormal:.3g}"
@@ -138,10 +139,6 @@ def _headroom(ledger: Ledger) -> list[str]:
     share, high, module, fmt = max(used, key=lambda each: each[0])
     place = f" in {module}" if module else ""
     return [f"The peak is {high:.6g}{place}, {_percent(share)} of {fmt}'s largest value."]
-
-
-def _counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def _percent(share: float) -> str:
