@@ -1,13 +1,19 @@
-"""Takes a call's arguments and results apart: arrays for `jax.jit`, and a key for all else."""
+"""Takes a call's arguments and results apart: arrays for `jax.jit`, and a key for all else.
+
+``(x, "train", model)`` becomes `x` and the model's weights, and a shell that remembers the tuple,
+the string and the model's structure. Calls with equal shells share one compiled program.
+"""
 
 from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Callable
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
+from jax.tree_util import PyTreeDef
 
 from lowbit.jax_backend._overflow import _nnx
 
@@ -23,9 +29,11 @@ class _Slot(enum.Enum):
 class Shell:
     """A nest without its arrays, and without the state of its NNX objects."""
 
-    def __init__(self, tree: Any, slots: tuple[Any, ...], graph: Any, state: Any) -> None:
+    def __init__(
+        self, tree: PyTreeDef, slots: tuple[Any, ...], graph: object, state: PyTreeDef
+    ) -> None:
         self.tree, self.slots, self.graph, self.state = tree, slots, graph, state
-        self._key: Any = (tree, slots, tuple(map(type, slots)), graph, state)  # 1 == 1.0 == True
+        self._key: object = (tree, slots, tuple(map(type, slots)), graph, state)  # 1 == 1.0 == True
         try:
             hash(self._key)
         except TypeError:  # It may change unnoticed, so it is traced each time.
@@ -37,7 +45,7 @@ class Shell:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Shell) and self._key == other._key
 
-    def filled(self, arrays: Sequence[Any]) -> tuple[Any, Sequence[Any]]:
+    def filled(self, arrays: Sequence[jax.Array]) -> tuple[Any, Sequence[Any]]:
         """The nest again, and its NNX objects."""
         plain, state = jax.tree.unflatten(self.state, arrays)
         objects = _nnx.merge(self.graph, state)
@@ -46,7 +54,7 @@ class Shell:
         return jax.tree.unflatten(self.tree, leaves), objects
 
 
-def emptied(nest: Any, traced: Any) -> tuple[Shell, list[Any], list[Any]]:
+def emptied(nest: Any, traced: tuple[type, ...]) -> tuple[Shell, list[jax.Array], list[Any]]:
     """The shell, the arrays that fill it, and the NNX objects whose state is among those."""
     leaves, tree = jax.tree.flatten(nest, is_leaf=_nnx.is_object)
     slots = tuple(
@@ -60,12 +68,14 @@ def emptied(nest: Any, traced: Any) -> tuple[Shell, list[Any], list[Any]]:
     return Shell(tree, slots, graph, both), arrays, objects
 
 
-def arguments(fn: Any, args: Any, kwargs: Any) -> dict[str, Any]:
+def arguments(
+    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> dict[str, Any]:
     """As one nest. The NNX objects that `fn` holds are arguments too."""
     return {**_nnx.held_by(fn), "args": args, "kwargs": kwargs}
 
 
-def labels(shell: Shell, arrays: Sequence[Any]) -> list[str]:
+def labels(shell: Shell, arrays: Sequence[jax.Array]) -> list[str]:
     paths = {
         id(leaf): name + jax.tree_util.keystr(path)
         for name, nest in shell.filled(arrays)[0].items()
@@ -74,16 +84,18 @@ def labels(shell: Shell, arrays: Sequence[Any]) -> list[str]:
     return [paths.get(id(x), "an input") for x in arrays]
 
 
-def trace(fn: Any, shell: Shell, arrays: Sequence[Any]) -> tuple[Any, Shell]:
+def trace(
+    fn: Callable[..., Any], shell: Shell, arrays: Sequence[jax.Array]
+) -> tuple[ClosedJaxpr, Shell]:
     """The call's jaxpr, and the shell of what that gives: the result, and the new NNX state."""
     shells = []
 
-    def flat(*leaves: Any) -> list[Any]:
+    def flat(*leaves: jax.Array) -> list[jax.Array]:
         nest, objects = shell.filled(leaves)
         args, kwargs = nest.pop("args"), nest.pop("kwargs")
         with _nnx.named_scopes(objects):
             result = _nnx.holding(fn, nest)(*args, **kwargs)
-        outer, outputs, _ = emptied((result, _nnx.split(objects)[1]), jax.Array)
+        outer, outputs, _ = emptied((result, _nnx.split(objects)[1]), (jax.Array,))
         shells.append(outer)
         return outputs
 

@@ -1,20 +1,27 @@
-"""A jaxpr as the watcher needs it: calls inlined, and a probe on each value worth measuring."""
+"""A jaxpr as the watcher needs it: calls inlined, and a probe on each value worth measuring.
+
+For ``(x * x).T`` in float16 there are three nodes and two steps. `x` has a probe. The product has
+an exact one, which reads it in float32, before 300 * 300 has become inf. The transpose only
+rearranges, so it shares that probe. A loop's body would be a block of its own.
+"""
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 import numpy as np
-from jax.extend.core import ClosedJaxpr, Jaxpr, Literal
+from jax.core import AbstractValue, ShapedArray
+from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from lowbit.formats import _BY_DTYPE, Format
-from lowbit.jax_backend._equations import CALLS, called, operand_counts
+from lowbit.jax_backend import _internals
 from lowbit.jax_backend._overflow import _places
+from lowbit.jax_backend._walk import Flow, Path, Walk, flow_of
 from lowbit.overflow._watching.families import (
     ELEMENTWISE,
     SHRINKING,
@@ -47,9 +54,9 @@ class Probe:
 class Node:
     """A value."""
 
-    aval: Any
-    held: Any  # The dtype that it has when the program runs.
-    literal: Any = None
+    aval: ShapedArray
+    held: np.dtype[Any] | None  # Its dtype when the program runs. None if it is not an array.
+    literal: np.ndarray[Any, Any] | None = None
     probe: Probe | None = None
     exact: Probe | None = None  # On the value before it was rounded. It may be `probe`.
     wide: bool = False  # In a prediction: it would stay in float32.
@@ -61,18 +68,19 @@ class Node:
 
 @dataclass(eq=False)
 class Step:
-    equations: tuple[Any, ...]  # Those of the calls around it, then its own.
+    path: Path
     position: int
     family: Family
     inputs: list[Node]
+    flow: Flow | None
     outputs: list[Node] = field(default_factory=list)
     blocks: list[Block] = field(default_factory=list)
     widened: bool = False  # It is computed in float32, to see the result before rounding.
     backward: bool = False
 
     @property
-    def eqn(self) -> Any:
-        return self.equations[-1]
+    def eqn(self) -> JaxprEqn:
+        return self.path[-1]
 
     @property
     def name(self) -> str:
@@ -80,9 +88,7 @@ class Step:
 
     def carried(self, block: Block) -> list[Node]:
         """The results of one of its blocks that the next turn of the loop reads."""
-        if self.name == "scan":
-            return block.results[: operand_counts(self.eqn.params)[1]]
-        return [] if self.name == "cond" else block.results
+        return block.results[: self.flow.carried if self.flow else 0]
 
 
 @dataclass(eq=False)
@@ -113,30 +119,33 @@ class Block:
                 yield from block.nested()
 
 
-class Graph:
+class Graph(Walk[Node]):
     """With `lifted`, the jaxpr was traced in bfloat16 only to learn which values would be narrow.
     They are held in float32."""
 
-    def __init__(self, closed: Any, fits: Format | None, lifted: bool, labels: list[str]) -> None:
+    def __init__(
+        self, closed: ClosedJaxpr, fits: Format | None, lifted: bool, labels: list[str]
+    ) -> None:
+        _internals.check_name_stacks()
         self.fits, self.lifted = fits, lifted
-        self.constants: dict[Node, Any] = {}
+        self.constants: dict[Node, jax.Array] = {}
         self.unseen: set[str] = set()
         self._numbers, self._positions = itertools.count(), itertools.count()
-        self.main = Block(next(self._numbers), ())
-        self.main.params = [self._measured(self.main, var.aval) for var in closed.jaxpr.invars]
+        self.main = self._block = Block(next(self._numbers), ())  # `_block` is being filled.
+        self.main.params = [self._measured(self.main, aval) for aval in closed.in_avals]
         for node, label in zip(self.main.params, labels):
             node.label = label
-        self.main.results = self._inline(self.main, closed, self.main.params, ())
+        self.main.results = self.run(closed, self.main.params)
         _mark_backward(self.main, {node: [False] for node in self.main.results})
 
     def _node(self, aval: Any, **fields: Any) -> Node:
-        dtype = getattr(aval, "dtype", None) if hasattr(aval, "to_tangent_aval") else None
-        if "Ref" in type(aval).__name__:
-            dtype = None
+        dtype = aval.dtype if isinstance(aval, ShapedArray) else None
         lifts = self.lifted and _name(dtype) == "bfloat16"
         return Node(aval, np.dtype("float32") if lifts else dtype, **fields)
 
-    def _measured(self, block: Block, aval: Any, wide: bool = False, exact: bool = False) -> Node:
+    def _measured(
+        self, block: Block, aval: AbstractValue, wide: bool = False, exact: bool = False
+    ) -> Node:
         """With `exact`, the probe reads the value in float32, before it is rounded."""
         node = self._node(aval, wide=wide)
         dtype = _PARTS.get(_name(node.held), _name(node.held))
@@ -147,43 +156,30 @@ class Graph:
             node.exact = node.probe if exact or node.predicted else None
         return node
 
-    def _inline(self, block: Block, program: Any, inputs: Sequence[Node], calls: Any) -> list[Node]:
-        jaxpr = program.jaxpr if hasattr(program, "consts") else program
-        nodes = dict(zip(jaxpr.invars, inputs))
-        for var, value in zip(jaxpr.constvars, getattr(program, "consts", ())):
-            node = nodes[var] = self._measured(self.main, var.aval)
-            node.weight, node.label, self.constants[node] = True, "a constant", value
+    def constant(self, value: jax.Array, aval: AbstractValue) -> Node:
+        node = self._measured(self.main, aval)
+        node.weight, node.label, self.constants[node] = True, "a constant", value
+        return node
 
-        def read(atom: Any) -> Node:
-            if isinstance(atom, Literal):
-                aval: Any = atom.aval
-                return self._node(aval, literal=np.asarray(atom.val, aval.dtype))
-            return nodes[atom]
+    def literal(self, value: complex, aval: AbstractValue) -> Node:
+        node = self._node(aval)
+        node.literal = np.asarray(value, node.aval.dtype)
+        return node
 
-        for eqn in jaxpr.eqns:
-            operands, equations = [read(atom) for atom in eqn.invars], (*calls, eqn)
-            if self.lifted and eqn.primitive.name.startswith("debug_"):
-                continue  # The function itself runs too, and prints.
-            if eqn.primitive.name in CALLS:
-                outputs = self._inline(block, called(eqn), operands, equations)
-            else:
-                outputs = self._step(block, equations, operands).outputs
-            nodes.update(zip(eqn.outvars, outputs))
-        return [read(atom) for atom in jaxpr.outvars]
-
-    def _step(self, block: Block, equations: Any, inputs: list[Node]) -> Step:
-        name = equations[-1].primitive.name
-        family = family_of(name)
-        if family is F.SELECT and any(e.params.get("name") == "nan_to_num" for e in equations):
+    def equation(self, path: Path, operands: list[Node]) -> list[Node]:
+        if self.lifted and _internals.is_debugging(path[-1]):
+            return []  # The function itself runs too, and prints.
+        family = family_of(path[-1].primitive.name)
+        if family is F.SELECT and _internals.NAN_TO_NUM in map(_internals.function_name, path):
             family = F.REPLACE
-        step = Step(equations, next(self._positions), family, inputs)
-        step.backward = _places.is_transposed(equations)
-        block.steps.append(step)
-        if name in ("scan", "while", "cond"):
-            self._control_flow(block, step)
+        step = Step(path, next(self._positions), family, operands, flow_of(path[-1]))
+        step.backward = _places.is_under(_internals.TRANSPOSE, path)
+        self._block.steps.append(step)
+        if step.flow:
+            self._control_flow(self._block, step, step.flow)
         else:
-            self._operation(block, step)
-        return step
+            self._operation(self._block, step)
+        return step.outputs
 
     def _operation(self, block: Block, step: Step) -> None:
         family, avals = step.family, [var.aval for var in step.eqn.outvars]
@@ -193,13 +189,13 @@ class Graph:
         narrow = [_BY_DTYPE[_name(node.aval.dtype)].bits <= 16 for node in floats]
         promoted = [Promoted(node.wide, not node.aval.shape, node.weight) for node in floats]
         wide = (bool(floats) and all(narrow)) or stays_wide(family, promoted)
-        simple = family is not F.OTHER and not _holds_a_program(step.eqn.params)
+        simple = family is not F.OTHER and not _internals.jaxprs_in(step.eqn)
         rounds = simple and (family in SHRINKING or family in (F.SUM, F.INVERT))
         for aval in avals:
             declared = _name(getattr(aval, "dtype", None))
             stays = self.fits is not None and wide and declared in ("float32", "float64")
             source = step.inputs[0] if step.inputs else None
-            if source is not None and self._keeps_values(step, source, declared):
+            if source is not None and _keeps_values(step, source, self._node(aval)):
                 node = self._node(aval, probe=source.probe, wide=stays, weight=source.weight)
                 node.predicted = source.predicted
             else:
@@ -215,43 +211,28 @@ class Graph:
             step.outputs.append(node)
         step.widened |= simple and self.lifted
 
-    def _keeps_values(self, step: Step, source: Node, declared: str) -> bool:
-        if source.probe is None or source.masked or not math.prod(step.eqn.outvars[0].aval.shape):
-            return False
-        before = _name(source.aval.dtype)
-        widens = declared == before or (declared == "float32" and before != "float64")
-        return step.name in _REARRANGING or (
-            step.family is F.CAST and widens and before in _BY_DTYPE
-        )
-
-    def _control_flow(self, block: Block, step: Step) -> None:
-        params, inputs = step.eqn.params, step.inputs
-        loops = block.loops if step.name == "cond" else (*block.loops, step)
-
-        def add(closed: Any, outer: Sequence[Node]) -> Block:
-            """The jaxpr's first arguments are `outer`. The others change from step to step."""
-            inner = Block(next(self._numbers), loops)
-            fresh = closed.jaxpr.invars[len(outer) :]
-            for var, like in zip(fresh, inputs[len(inputs) - len(fresh) :]):
-                inner.params.append(self._measured(inner, var.aval, like.wide))
-            inner.results = self._inline(inner, closed, [*outer, *inner.params], step.equations)
+    def _control_flow(self, block: Block, step: Step, flow: Flow) -> None:
+        loops = block.loops if flow.name == "cond" else (*block.loops, step)
+        for jaxpr, start, stop in flow.bodies:
+            inner = self._block = Block(next(self._numbers), loops)
+            for aval, like in zip(jaxpr.in_avals[stop - start :], step.inputs[flow.first :]):
+                inner.params.append(self._measured(inner, aval, like.wide))
+            inner.results = self.run(jaxpr, [*step.inputs[start:stop], *inner.params], step.path)
             step.blocks.append(inner)
-            return inner
-
-        if step.name == "cond":
-            for branch in params["branches"]:
-                body = add(branch, inputs[1:])
-        elif step.name == "scan":
-            body = add(params["jaxpr"], inputs[: operand_counts(params)[0]])
-        else:
-            split = params["cond_nconsts"]
-            add(params["cond_jaxpr"], inputs[:split])
-            body = add(params["body_jaxpr"], inputs[split : split + params["body_nconsts"]])
-        for var, result in zip(step.eqn.outvars, body.results):
+        self._block = block
+        for var, result in zip(step.eqn.outvars, inner.results):
             step.outputs.append(self._measured(block, var.aval, result.wide))
 
 
-def _name(dtype: Any) -> str:
+def _keeps_values(step: Step, source: Node, result: Node) -> bool:
+    if source.probe is None or source.masked or result.held is None or 0 in result.aval.shape:
+        return False
+    before, after = _name(source.aval.dtype), _name(result.aval.dtype)
+    widens = after == before or (after == "float32" and before != "float64")
+    return step.name in _REARRANGING or (step.family is F.CAST and widens and before in _BY_DTYPE)
+
+
+def _name(dtype: object) -> str:
     return getattr(dtype, "name", "")
 
 
@@ -272,11 +253,7 @@ def _mark_backward(block: Block, uses: dict[Node, list[bool]]) -> None:
                 uses.setdefault(result, []).append(step.backward)
             _mark_backward(inner, uses)
         found = [use for node in step.outputs for use in uses.get(node, [])]
-        if found and all(found) and not step.blocks and _places.is_differentiated(step.equations):
-            step.backward = True
+        if found and all(found) and not step.blocks:
+            step.backward |= _places.is_under(_internals.JVP, step.path)
         for node in step.inputs:
             uses.setdefault(node, []).append(step.backward)
-
-
-def _holds_a_program(params: dict[str, Any]) -> bool:
-    return any(isinstance(leaf, (Jaxpr, ClosedJaxpr)) for leaf in jax.tree.leaves(params))

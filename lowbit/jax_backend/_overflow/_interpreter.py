@@ -1,19 +1,23 @@
-"""Runs a graph under `jax.jit`, and surveys what each step gives. There are no callbacks."""
+"""Runs a graph under `jax.jit`, and surveys what each step gives. There are no callbacks.
+
+For ``x * x`` in float16 it multiplies in float32, surveys that product, and only then rounds it.
+The surveys leave the program as arrays beside its results: see `_logs`.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
-from lowbit.jax_backend._arrays import ARRAYS
-from lowbit.jax_backend._equations import operand_counts
-from lowbit.jax_backend._overflow import _logs
+from lowbit.jax_backend import _internals, _walk
+from lowbit.jax_backend._overflow import _logs, _ops
 from lowbit.jax_backend._overflow._graph import Block, Graph, Node, Probe, Step
 from lowbit.jax_backend._overflow._logs import Logs
 from lowbit.overflow._ops import survey
@@ -23,56 +27,82 @@ _DTYPES = ("new_dtype", "preferred_element_type")
 _HALF_PRODUCTS = lax.DotAlgorithmPreset.F16_F16_F32  # XLA does not have it on a CPU.
 
 
-def run(graph: Graph, constants: Sequence[Any], args: Sequence[Any]) -> tuple[list[Any], Logs]:
+def run(
+    graph: Graph, constants: Sequence[jax.Array], args: Sequence[jax.Array]
+) -> tuple[list[jax.Array], Logs]:
     frame = _Frame({}, {}, {}, ())
     frame.bind(list(graph.constants), constants)
     return frame.run(graph.main, args)
 
 
-def _as(x: Any, dtype: Any) -> Any:
-    return x if dtype is None or x.dtype == dtype else lax.convert_element_type(x, dtype)
+def _as(x: jax.Array, dtype: DTypeLike) -> jax.Array:
+    return x if x.dtype == dtype else lax.convert_element_type(x, dtype)
 
 
+@dataclass
 class _Frame:
-    def __init__(self, values: Any, words: Any, masks: Any, clock: tuple[Any, ...]) -> None:
-        self.values: dict[Node, Any] = values
-        self.words: dict[Probe, Any] = words
-        self.masks: dict[Node, Any] = masks
-        self.clock = clock
+    values: dict[Node, jax.Array]
+    surveys: dict[Probe, jax.Array]
+    masks: dict[Node, jax.Array]
+    clock: tuple[jax.Array, ...]  # The iteration of each loop around it.
 
-    def inside(self, *iteration: Any) -> _Frame:
-        return _Frame({**self.values}, {**self.words}, {**self.masks}, self.clock + iteration)
+    def inside(self, *iteration: jax.Array) -> _Frame:
+        return _Frame({**self.values}, {**self.surveys}, {**self.masks}, self.clock + iteration)
 
     def read(self, node: Node) -> Any:
         return self.values[node] if node.literal is None else node.literal.astype(node.held)
 
-    def survey(self, probe: Probe | None, x: Any) -> None:
-        if probe is not None and probe not in self.words:
+    def survey(self, probe: Probe | None, x: jax.Array) -> None:
+        if probe is not None and probe not in self.surveys:
             parts = jnp.stack([x.real, x.imag]) if x.dtype.kind == "c" else x
-            self.words[probe] = survey(ARRAYS, _as(parts, probe.gauge.dtype), probe.gauge.edges)
+            self.surveys[probe] = _ops.survey(_as(parts, probe.gauge.dtype), probe.gauge.edges)
 
-    def bind(self, nodes: Sequence[Node], values: Sequence[Any]) -> None:
+    def bind(self, nodes: Sequence[Node], values: Sequence[jax.Array]) -> None:
         for node, value in zip(nodes, values):
-            if node.probe is not None and not node.masked:
+            if not node.masked:
                 self.survey(node.probe, value)
             self.values[node] = value if node.held is None else _as(jnp.asarray(value), node.held)
 
-    def run(self, block: Block, args: Sequence[Any]) -> tuple[list[Any], Logs]:
+    def run(self, block: Block, args: Sequence[jax.Array]) -> tuple[list[jax.Array], Logs]:
         self.bind(block.params, args)
         logs: Logs = {}
         for step in block.steps:
             operands = [self.read(node) for node in step.inputs]
-            if step.blocks:
-                outputs, inner = getattr(self, f"_{step.name}")(step, operands)
+            if step.flow:
+                outputs, inner = self._control_flow(step.flow, step.blocks, operands)
                 logs.update(inner)
             else:
                 outputs = self._operation(step, operands)
             self.bind(step.outputs, outputs)
-        logs[block.number] = _logs.record(block, self.words, self.clock)
+        logs[block.number] = _logs.record(block, self.surveys, self.clock)
         return [self.read(node) for node in block.results], logs
 
-    def _operation(self, step: Step, operands: list[Any]) -> list[Any]:
-        primitive, params = step.eqn.primitive, dict(step.eqn.params)
+    def _control_flow(
+        self, flow: _walk.Flow, blocks: list[Block], operands: list[jax.Array]
+    ) -> tuple[list[jax.Array], Logs]:
+        idle = {key: log for block in blocks for key, log in _logs.empty(block).items()}
+
+        def branch(number: int, args: list[jax.Array], _: Logs) -> tuple[list[jax.Array], Logs]:
+            results, logs = self.inside().run(blocks[number], args)
+            return results, {**idle, **logs}
+
+        def turn(number: int, args: list[jax.Array], notes: Any) -> tuple[list[jax.Array], Any]:
+            iteration, logs = notes
+            results, latest = self.inside(iteration).run(blocks[number], args)
+            is_condition = number < len(blocks) - 1
+            return results, (
+                iteration if is_condition else iteration + 1,
+                _logs.merge(logs, latest),
+            )
+
+        if flow.name == "cond":
+            return _walk.rebuild(flow, operands, branch, {})
+        rolled = flow._replace(unroll=1)  # With its surveys, the body is long to compile.
+        results, (_, logs) = _walk.rebuild(rolled, operands, turn, (np.int32(0), idle))
+        return results, logs
+
+    def _operation(self, step: Step, operands: list[jax.Array]) -> list[jax.Array]:
+        params = dict(step.eqn.params)
         if not step.widened:
             operands = [
                 x if node.held is None else _as(x, node.aval.dtype)
@@ -86,11 +116,7 @@ class _Frame:
                 operands = [_as(x, "float32") if x.dtype == "float16" else x for x in operands]
         if params.get("precision") is _HALF_PRODUCTS and jax.default_backend() == "cpu":
             params["precision"] = None  # As JAX's attention does, but only where it isn't traced.
-        prepared = primitive.get_bind_params(params)
-        functions, params = prepared if isinstance(prepared, tuple) else ((), prepared)
-        with step.eqn.ctx.manager:
-            result = primitive.bind(*functions, *operands, **params)
-        outputs = list(result) if primitive.multiple_results else [result]
+        outputs = _internals.bind(step.eqn, operands, params)
         for node in step.outputs:
             if node.exact not in (None, node.probe):
                 self.survey(node.exact, operands[0])
@@ -98,7 +124,7 @@ class _Frame:
                 self._mask(step, node, operands)
         return outputs
 
-    def _mask(self, step: Step, node: Node, operands: list[Any]) -> None:
+    def _mask(self, step: Step, node: Node, operands: list[jax.Array]) -> None:
         masks = [self.masks.get(each) for each in step.inputs]
         if not any(each.masked for each in step.inputs):
             masks = [~jnp.isfinite(operands[0])]
@@ -108,51 +134,3 @@ class _Frame:
         mask = jnp.broadcast_to(undefined(jnp, family, operands, masks), node.aval.shape)
         self.masks[node] = mask
         self.survey(node.probe, jnp.where(mask, np.float32("nan"), np.float32(1)))
-
-    def _cond(self, step: Step, operands: list[Any]) -> tuple[list[Any], Logs]:
-        idle = {key: log for block in step.blocks for key, log in _logs.empty(block).items()}
-
-        def branch(block: Block) -> tuple[list[Any], Logs]:
-            results, logs = self.inside().run(block, ())
-            return results, {**idle, **logs}
-
-        return lax.switch(operands[0], [functools.partial(branch, each) for each in step.blocks])
-
-    def _scan(self, step: Step, operands: list[Any]) -> tuple[list[Any], Logs]:
-        params, (body,) = step.eqn.params, step.blocks
-        constant, count = operand_counts(params)
-        changing = operands[constant:]
-
-        def once(state: Any, xs: Any) -> Any:
-            iteration, carry, logs = state
-            results, latest = self.inside(iteration).run(body, [*carry, *xs])
-            return (iteration + 1, results[:count], _logs.merge(logs, latest)), results[count:]
-
-        start = (np.int32(0), changing[:count], _logs.empty(body))
-        (_, carry, logs), ys = lax.scan(
-            once, start, changing[count:], params["length"], params["reverse"]
-        )
-        return [*carry, *ys], logs
-
-    def _while(self, step: Step, operands: list[Any]) -> tuple[list[Any], Logs]:
-        condition, body = step.blocks
-
-        def tested(iteration: Any, carry: list[Any], logs: Logs) -> Any:
-            (going,), latest = self.inside(iteration).run(condition, carry)
-            return going, iteration, carry, _logs.merge(logs, latest)
-
-        def once(state: Any) -> Any:
-            going, iteration, carry, logs = state
-            results, latest = self.inside(iteration).run(body, carry)
-            if going.ndim:  # Under vmap, the examples that are done keep their values.
-                axes = tuple(range(going.ndim))
-                results = [
-                    lax.select(lax.broadcast_in_dim(going, old.shape, axes), new, old)
-                    for new, old in zip(results, carry)
-                ]
-            return tested(iteration + 1, results, _logs.merge(logs, latest))
-
-        carry = operands[len(operands) - len(body.params) :]
-        start = tested(np.int32(0), carry, {**_logs.empty(condition), **_logs.empty(body)})
-        _, _, carry, logs = lax.while_loop(lambda state: state[0].any(), once, start)
-        return carry, logs

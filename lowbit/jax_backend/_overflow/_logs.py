@@ -1,13 +1,16 @@
 """What the running program keeps of its measurements, in arrays whose size is fixed.
 
-A block's surveys make one table. In a loop the tables are merged: the log keeps each word's
-extreme, and for each site the rows of the first step at which each kind of trouble showed.
+A block's surveys make one table. In a loop the tables are merged: the log keeps each field's
+extreme, and for each site the rows of the first step at which each kind of trouble showed. So if
+``c * 10`` overflows on turn 4 of 1000, `when` holds 4 and `rows` the surveys of `c` and the product
+on that turn.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
@@ -32,9 +35,9 @@ NEVER = -1
 
 class Log(NamedTuple):
     ran: Any
-    table: Any  # [probe, word]
+    table: Any  # [probe, field of its survey]
     when: Any = None  # [site, sign, loop]: the iteration of each loop around the block.
-    rows: Any = None  # [site, sign, one of `probes_of(site)`, word]
+    rows: Any = None  # [site, sign, one of `probes_of(site)`, field]
 
 
 Logs = dict[int, Log]  # By the block's number.
@@ -62,14 +65,12 @@ def empty(block: Block) -> Logs:
     return logs
 
 
-def record(block: Block, words: dict[Probe, Any], clock: tuple[Any, ...]) -> Log:
+def record(block: Block, surveys: dict[Probe, jax.Array], clock: tuple[jax.Array, ...]) -> Log:
     """The log of one run of `block`. `clock` has the iteration of each loop around it."""
     sites = block.sites() if block.loops else []
     used = (probe for site in sites for probe in probes_of(*site) if probe is not None)
     probes = list(dict.fromkeys([*block.probes, *used]))
-    table = jnp.concatenate(
-        [*(words[probe] for probe in probes), np.zeros(WORDS, count_dtype(ARRAYS))]
-    )
+    table = jnp.concatenate([*(surveys[probe] for probe in probes), np.zeros(WORDS, _ops.word())])
     table = table.reshape(-1, WORDS)
     if not sites:
         return empty(block)[block.number]._replace(ran=np.True_, table=table[: len(block.probes)])
@@ -85,8 +86,10 @@ def record(block: Block, words: dict[Probe, Any], clock: tuple[Any, ...]) -> Log
     return Log(np.True_, table[: len(block.probes)], when, rows)
 
 
-def _signs(sites: list[tuple[Step, Node]], rows: Any, sizes: Any) -> Any:
-    """Which steps are worth keeping for `origins.find`, which has the last word."""
+def _signs(
+    sites: list[tuple[Step, Node]], rows: jax.Array, sizes: np.ndarray[Any, Any]
+) -> jax.Array:
+    """Which steps are worth keeping for `origins.find`, which decides."""
     reach = np.zeros(sizes.shape, np.float32)
     literal = np.zeros((len(sites), 3), np.float32)
     for i, (step, _) in enumerate(sites):
@@ -96,7 +99,7 @@ def _signs(sites: list[tuple[Step, Node]], rows: Any, sizes: Any) -> Any:
                 number = of_number(float(node.literal), node.predicted)
                 literal[i] += sizes[i, 0] * np.array([number.nan, number.inf, number.zero])
 
-    def constant(rule: Any) -> Any:
+    def constant(rule: Callable[[Step, Node], float]) -> np.ndarray[Any, Any]:
         return np.array([rule(step, node) for step, node in sites])
 
     bad = rows[..., NAN] + rows[..., POSITIVE_INF] + rows[..., NEGATIVE_INF]
@@ -107,13 +110,14 @@ def _signs(sites: list[tuple[Step, Node]], rows: Any, sizes: Any) -> Any:
     over = rounded & (rows[:, 1, BEYOND] > 0)
     under = jnp.where(constant(lambda _, n: n.exact is not None), zero[:, 1] - rows[:, 1, ZERO], 0)
     by_counts = jnp.where(constant(lambda step, _: step.family in PRODUCTS), new[:, 2], 0)
-    vanished = (zero[:, 0] == sizes[:, 0]) & ((rows[:, 2:, LARGEST] > 0) | (sizes[:, 2:] == 0)).all(
-        1
-    )
+    fed = ((rows[:, 2:, LARGEST] > 0) | (sizes[:, 2:] == 0)).all(1)  # No operand is all zeros.
+    vanished = (zero[:, 0] == sizes[:, 0]) & fed
     lost = jnp.maximum(jnp.maximum(under, by_counts), vanished)
     lost *= constant(lambda step, _: step.family in SHRINKING)
     some = (lost > 0) & (lost >= LEAST_SHARE * (sizes[:, 0] - zero[:, 0] + lost))
-    tiny = rows[:, 0, LARGEST] < constant(lambda _, node: node.probe.gauge.normal_edge)
+    tiny = rows[:, 0, LARGEST] < constant(
+        lambda _, node: node.probe.gauge.normal_edge if node.probe else 0
+    )
     return jnp.stack([new[:, 0] > 0, over | (new[:, 1] > 0), some, some & tiny], -1)
 
 

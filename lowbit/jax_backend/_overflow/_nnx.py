@@ -3,19 +3,32 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import functools
 import inspect
 import sys
 import threading
 import types
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Callable, NamedTuple
 
 import jax
 
 from lowbit.overflow import _nests
 
-_patching = threading.RLock()
+
+class _Naming(NamedTuple):
+    """One trace's state: the objects that it watches, their classes, and the calls under way."""
+
+    objects: Sequence[object]
+    kinds: set[type]
+    callers: list[object]
+
+
+_naming: contextvars.ContextVar[_Naming | None] = contextvars.ContextVar("naming", default=None)
+# For each wrapped class, its own `__call__` and the number of traces that need the wrapper.
+_wrapping: dict[type, tuple[Callable[..., Any], int]] = {}
+_wrapping_lock = threading.Lock()
 # Functions that were jitted earlier have no scopes, so they are traced anew, under another key.
 _named = jax.make_user_context(False) if hasattr(jax, "make_user_context") else None
 
@@ -30,7 +43,7 @@ def is_object(value: object) -> bool:
     )
 
 
-def held_by(fn: Any) -> dict[str, Any]:
+def held_by(fn: Callable[..., Any]) -> dict[str, Any]:
     """The objects that `fn` is, is bound to, or names in its code."""
     found = {"self": fn.__self__ if inspect.ismethod(fn) else fn}
     if _nnx() is not None and inspect.isfunction(fn):
@@ -38,7 +51,7 @@ def held_by(fn: Any) -> dict[str, Any]:
     return {name: value for name, value in found.items() if is_object(value)}
 
 
-def holding(fn: Any, objects: dict[str, Any]) -> Any:
+def holding(fn: Callable[..., Any], objects: dict[str, Any]) -> Callable[..., Any]:
     """`fn` with other objects in the place of those that it holds."""
     if not objects:
         return fn
@@ -54,25 +67,25 @@ def holding(fn: Any, objects: dict[str, Any]) -> Any:
     return twin
 
 
-def split(objects: Sequence[Any]) -> tuple[Any, Any]:
+def split(objects: Sequence[object]) -> tuple[Any, Any]:
     """What is static in them, and their arrays."""
     return _nnx().split(tuple(objects)) if objects else (None, None)
 
 
-def merge(static: Any, state: Any) -> Sequence[Any]:
+def merge(static: Any, state: Any) -> Sequence[object]:
     return () if static is None else _nnx().merge(static, state)
 
 
-def update(objects: Sequence[Any], state: Any) -> None:
+def update(objects: Sequence[object], state: Any) -> None:
     if objects:
         _nnx().update(tuple(objects), state)
 
 
-def _modules(root: Any) -> list[tuple[Any, Any]]:
+def _modules(root: object) -> list[tuple[tuple[str | int, ...], object]]:
     return [each for each in _nnx().iter_graph(root) if isinstance(each[1], _nnx().Module)]
 
 
-def _path(module: Any, holders: Sequence[Any]) -> str:
+def _path(module: object, holders: Sequence[object]) -> str:
     """Transformations copy modules. A copy is known by its class, if no other part has that."""
     parts = [part for holder in holders for part in _modules(holder)]
     same = [path for path, each in parts if each is module]
@@ -80,41 +93,48 @@ def _path(module: Any, holders: Sequence[Any]) -> str:
     return "/".join(map(str, same[0] if same else alike[0] if len(alike) == 1 else ()))
 
 
-@contextlib.contextmanager
-def named_scopes(objects: Sequence[Any]) -> Iterator[None]:
-    """While it lasts, each of their modules is called in the scope of its path."""
-    if not objects:
-        yield
-        return
-    thread = threading.get_ident()
-    callers: list[Any] = []
-
-    def scoped(call: Any) -> Any:
-        @functools.wraps(call)
-        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-            if threading.get_ident() != thread or (callers and callers[-1] is self):
-                return call(self, *args, **kwargs)
-            name = _path(self, callers[-1:] or objects) or type(self).__name__
-            callers.append(self)
-            try:
-                with jax.named_scope(name):
-                    return call(self, *args, **kwargs)
-            finally:
-                callers.pop()
-
-        return method
-
-    kinds = {kind for _, module in _modules(tuple(objects)) for kind in type(module).__mro__}
-    with _patching, _named(True) if _named else contextlib.nullcontext():
-        calls: dict[Any, Any] = {
-            kind: vars(kind)["__call__"]
-            for kind in kinds
-            if issubclass(kind, _nnx().Module) and "__call__" in vars(kind)
-        }
+def _scoped(kind: type, call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def method(self: object, *args: Any, **kwargs: Any) -> Any:
+        objects, kinds, callers = _naming.get() or _Naming((), set(), [])
+        if kind not in kinds or (callers and callers[-1] is self):
+            return call(self, *args, **kwargs)
+        name = _path(self, callers[-1:] or objects) or type(self).__name__
+        callers.append(self)
         try:
-            for kind, call in calls.items():
-                kind.__call__ = scoped(call)
-            yield
+            with jax.named_scope(name):
+                return call(self, *args, **kwargs)
         finally:
-            for kind, call in calls.items():
+            callers.pop()
+
+    return method
+
+
+@contextlib.contextmanager
+def _wrapped(kind: Any) -> Iterator[None]:
+    """Flax has no hook, so `__call__` is replaced until the last trace that needs it has ended."""
+    with _wrapping_lock:
+        call, count = _wrapping.get(kind, (vars(kind)["__call__"], 0))
+        _wrapping[kind], kind.__call__ = (call, count + 1), _scoped(kind, call)
+    try:
+        yield
+    finally:
+        with _wrapping_lock:
+            call, count = _wrapping.pop(kind)
+            if count > 1:
+                _wrapping[kind] = call, count - 1
+            else:
                 kind.__call__ = call
+
+
+@contextlib.contextmanager
+def named_scopes(objects: Sequence[object]) -> Iterator[None]:
+    """While it lasts, this thread calls each of their modules in the scope of its path."""
+    with contextlib.ExitStack() as stack:
+        if objects:
+            bases = {kind for _, each in _modules(tuple(objects)) for kind in type(each).__mro__}
+            kinds = {k for k in bases if issubclass(k, _nnx().Module) and "__call__" in vars(k)}
+            stack.callback(_naming.reset, _naming.set(_Naming(objects, kinds, [])))
+            for context in [*map(_wrapped, kinds), *([_named(True)] if _named else [])]:
+                stack.enter_context(context)
+        yield

@@ -1,4 +1,4 @@
-"""Where an equation comes from. Each function takes it after those of the calls around it."""
+"""Where an equation comes from: its phase, its module, and its line in the user's code."""
 
 from __future__ import annotations
 
@@ -6,72 +6,51 @@ import contextlib
 import functools
 import os
 import sys
-from collections.abc import Iterator, Sequence
-from typing import Any
 
+from jax.extend.core import JaxprEqn
+
+from lowbit.jax_backend import _internals
+from lowbit.jax_backend._internals import CHECKPOINT, JVP, RECOMPUTED, TRANSPOSE, Mark
+from lowbit.jax_backend._walk import Path
 from lowbit.overflow._watching.ledger import Site
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "equinox", "lowbit")
-# A step of one of the functions in these files goes by the function's name.
-_NAMED = (os.path.join("nn", "functions.py"), "special.py")
-_RECOMPUTED = "rematted_computation"
 
 
-def _names(equations: Sequence[Any], kind: str) -> list[str]:
-    stacks = (eqn.source_info.name_stack.stack for eqn in equations)
-    return [each.name for stack in stacks for each in stack if type(each).__name__ == kind]
+def is_under(mark: Mark, path: Path) -> bool:
+    return any(mark in _internals.name_stack(equation) for equation in path)
 
 
-def is_transposed(equations: Sequence[Any]) -> bool:
-    return "transpose" in _names(equations, "Transform")
+def scope(path: Path) -> str:
+    marks = [mark for equation in path for mark in _scopes(equation)]
+    own = (mark.name for mark in marks if mark not in (RECOMPUTED, CHECKPOINT))
+    return "/".join(name for name in own if "->" not in name)  # Those are the formulas of einsum.
 
 
-def is_differentiated(equations: Sequence[Any]) -> bool:
-    return "jvp" in _names(equations, "Transform")
-
-
-def is_recomputed(equations: Sequence[Any]) -> bool:
-    return _RECOMPUTED in _names(equations, "Scope")
-
-
-def scope(equations: Sequence[Any]) -> str:
-    names = [name for eqn in equations for name in _scopes(eqn)]
-    return "/".join(n for n in names if n not in (_RECOMPUTED, "checkpoint") and "->" not in n)
-
-
-def _scopes(eqn: Any) -> list[str]:
+def _scopes(equation: JaxprEqn) -> list[Mark]:
     """JAX has those around a transposed checkpoint twice: ``transpose(jvp(a))/b/jvp(a)/b``."""
-    runs: list[list[str]] = [[]]
-    for each in eqn.source_info.name_stack.stack:
-        if type(each).__name__ == "Scope":
-            runs[-1].append(each.name)
-        elif each.name == "jvp":
+    stack = _internals.name_stack(equation)
+    runs: list[list[Mark]] = [[]]
+    for mark in stack:
+        if mark.is_scope:
+            runs[-1].append(mark)
+        elif mark == JVP:
             runs.append([])
-    names: list[str] = []
+    scopes: list[Mark] = []
     for run in runs:
-        if names[-len(run) :] != run or not is_transposed([eqn]):
-            names += run
-    return names
+        if scopes[-len(run) :] != run or TRANSPOSE not in stack:
+            scopes += run
+    return scopes
 
 
-def site(equations: Sequence[Any], phase: str) -> Site:
+def site(path: Path, phase: str) -> Site:
     folders = (f for name in _LIBRARIES for f in getattr(sys.modules.get(name), "__path__", ()))
     libraries = (*(f + os.sep for f in folders), contextlib.__file__, functools.__file__)
-    op, source = equations[-1].primitive.name, ""
-    for frame in _frames(equations):
-        if not frame.file_name.startswith(libraries):
-            source = f"{frame.file_name}:{frame.line_num}"
-            break
-        if frame.file_name.endswith(_NAMED) and frame.function_name.isidentifier():
-            op = frame.function_name.strip("_")
-    return Site(op, scope(equations), source, phase)
-
-
-def _frames(equations: Sequence[Any]) -> Iterator[Any]:
-    """Innermost first. A jitted function is traced once, so its callers then are not those now."""
-    for eqn in reversed(equations):
-        traceback = eqn.source_info.traceback
-        for frame in traceback.frames if traceback else ():
-            if eqn is not equations[0] and "trace_to_jaxpr" in frame.function_name:
-                break
-            yield frame
+    op = path[-1].primitive.name
+    for equation in reversed(path):
+        for file, line, function in _internals.frames(equation, equation is not path[0]):
+            if not file.startswith(libraries):
+                return Site(op, scope(path), f"{file}:{line}", phase)
+            if _internals.holds_named_functions(file) and function.isidentifier():
+                op = function.strip("_")
+    return Site(op, scope(path), "", phase)

@@ -1,21 +1,31 @@
-"""Fills a ledger from the logs of a run, by walking the graph again with the measurements."""
+"""Fills a ledger from the logs of a run, by walking the graph again with the measurements.
+
+For ``tanh(x * x)`` at 300 in float16, the product's survey has an inf that its operands lack, so
+an origin is entered there, and taints the product. The survey of `tanh` has none, so the taint
+ends, and the overflow is harmless. A loop is walked until its taints stop changing.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
-from lowbit.formats import _BY_DTYPE
+from lowbit.formats import _BY_DTYPE, Format
+from lowbit.jax_backend import _internals
 from lowbit.jax_backend._overflow import _places
 from lowbit.jax_backend._overflow._graph import Block, Graph, Node, Probe, Step
 from lowbit.jax_backend._overflow._logs import NEVER, Logs
+from lowbit.jax_backend._walk import Flow
 from lowbit.overflow._watching import origins
 from lowbit.overflow._watching.families import F, Operation, ranks
 from lowbit.overflow._watching.flow import Taint, follow, merge
 from lowbit.overflow._watching.ledger import Ledger, Origin
 from lowbit.overflow._watching.measure import Measure, of_number
 from lowbit.overflow._watching.origins import Finding
+
+
+def _format_of(node: Node) -> Format:
+    return node.probe.gauge.fmt if node.probe else _BY_DTYPE["float32"]
 
 
 class Replay:
@@ -36,6 +46,8 @@ class Replay:
         self.ledger.check_results([self._as_returned(node) for node in main.results])
         for name in sorted(self.graph.unseen):
             self.ledger.note(f"What happens inside {name} is seen only by its results.")
+        for note in _internals.missing_details():
+            self.ledger.note(note)
 
     def _condemn(self, node: Node) -> None:
         taint = self.taints.get(node)
@@ -47,13 +59,13 @@ class Replay:
         found = self._measure(node)
         return found if node.predicted else found._replace(over=0)
 
-    def _read(self, probe: Probe, words: Any = None) -> Measure:
-        words = self.tables[probe.block.number][probe.row] if words is None else words
-        return probe.gauge.read(words, probe.size)
+    def _read(self, probe: Probe, survey: list[int] | None = None) -> Measure:
+        survey = self.tables[probe.block.number][probe.row] if survey is None else survey
+        return probe.gauge.read(survey, probe.size)
 
-    def _measure(self, node: Node, words: Any = None) -> Measure:
+    def _measure(self, node: Node, survey: list[int] | None = None) -> Measure:
         if node.probe is not None:
-            return self._read(node.probe, words)
+            return self._read(node.probe, survey)
         if (
             node.literal is not None
             and node.literal.dtype.name in _BY_DTYPE
@@ -62,16 +74,18 @@ class Replay:
             return of_number(float(node.literal), self.graph.fits is not None)
         return Measure()
 
-    def _operation(self, step: Step, node: Node, rows: Sequence[Any] = ()) -> Operation:
+    def _operation(
+        self, step: Step, node: Node, rows: Sequence[list[int] | None] = ()
+    ) -> Operation:
         """Of one step of a loop, given its `rows`. Else it has the extremes of all steps."""
         own, exact, *others = rows or [None] * (2 + len(step.inputs))
         indices = node.probe is None and ranks(step.name, step.family)
         return Operation(
             step.name,
             F.RANK if indices else step.family,
-            [self._measure(each, words) for each, words in zip(step.inputs, others)],
+            [self._measure(each, survey) for each, survey in zip(step.inputs, others)],
             self._measure(node, own),
-            node.probe.gauge.fmt if node.probe else _BY_DTYPE["float32"],
+            _format_of(node),
             node.predicted,
             self._read(node.exact, exact) if node.exact else None,
         )
@@ -83,8 +97,8 @@ class Replay:
             for node in step.inputs:
                 if node.label and node not in self.born:
                     self._inherit(block, step, node)
-            if step.blocks:
-                self._control_flow(step)
+            if step.flow:
+                self._control_flow(step, step.flow)
                 continue
             taints = [self.taints.get(node) for node in step.inputs]
             for node in step.outputs:
@@ -102,7 +116,7 @@ class Replay:
     ) -> Iterator[Origin]:
         if node.masked or node not in self.sites:
             return
-        module, phase = _places.scope(step.equations), "backward" if step.backward else "forward"
+        module, phase = _places.scope(step.path), "backward" if step.backward else "forward"
         self.ledger.widen(module, phase, op.fmt, op.result.absmin, op.result.absmax)
         moments = [((), op)]
         if block.loops:
@@ -115,7 +129,7 @@ class Replay:
             ]
         for clock, moment in moments:
             if moment.result.nan:  # The NaN of a softmax is born in one of its parts.
-                moment = moment._replace(name=_places.site(step.equations, phase).op)
+                moment = moment._replace(name=_places.site(step.path, phase).op)
             for finding in origins.find(moment):
                 yield self._enter(block, step, moment, finding, clock, tainted)
 
@@ -128,25 +142,22 @@ class Replay:
         clock: Sequence[int] = (),
         tainted: bool = False,
     ) -> Origin:
-        site = _places.site(step.equations, "forward")
-        again = (
-            _places.is_recomputed(step.equations) and (site, finding.kind) in self.ledger.origins
-        )
-        if step.backward and not again:
+        site = _places.site(step.path, "forward")
+        recomputed = _places.is_under(_internals.RECOMPUTED, step.path)
+        if step.backward and not (recomputed and (site, finding.kind) in self.ledger.origins):
             site = site._replace(phase="backward")
         clock = clock or [0] * len(block.loops)
         when = [n for loop, i in zip(block.loops, clock) for n in (loop.position, i)]
         origin = self.ledger.enter(site, op, finding, tainted, (*when, step.position))
         if block.loops and origin.when >= (*when, step.position):
-            params = block.loops[0].eqn.params
+            flow = block.loops[0].flow
             origin.when = (*when, step.position)
-            origin.step = params["length"] - 1 - clock[0] if params.get("reverse") else clock[0]
+            origin.step = flow.length - 1 - clock[0] if flow and flow.reverse else clock[0]
         return origin
 
     def _inherit(self, block: Block, step: Step, node: Node) -> None:
         found = self._measure(node)
-        fmt = node.probe.gauge.fmt if node.probe else _BY_DTYPE["float32"]
-        op = Operation(step.name, F.OTHER, [], found, fmt, node.predicted)
+        op = Operation(step.name, F.OTHER, [], found, _format_of(node), node.predicted)
         findings = origins.inherited(found, op, node.label)
         self.born[node] = [self._enter(block, step, op, finding) for finding in findings]
         self.taints[node] = follow(op, [], self.born[node])
@@ -164,7 +175,7 @@ class Replay:
             else:
                 yield None
 
-    def _control_flow(self, step: Step) -> None:
+    def _control_flow(self, step: Step, flow: Flow) -> None:
         body = step.blocks[-1]
         if step.name == "cond":
             self._condemn(step.inputs[0])
@@ -174,8 +185,7 @@ class Replay:
             for i, node in enumerate(step.outputs):
                 self.taints[node] = merge([self.taints.get(branch.results[i]) for branch in ran])
             return
-        starts = step.inputs[len(step.inputs) - len(body.params) :]
-        carried = len(step.carried(body))
+        starts, carried = step.inputs[flow.first :], flow.carried
         taints, before = [self.taints.get(node) for node in starts], None
         while before != (known := [each and (set(each.carried), each.hidden) for each in taints]):
             before = known

@@ -1,19 +1,26 @@
-"""`watch` for JAX: traces the function, and compiles it again with a survey after each step."""
+"""`watch` for JAX: traces the function, and compiles it again with a survey after each step.
+
+``watch(fn)(x)`` takes the arrays out of the call (`_calls`), traces `fn`, decides what to measure
+(`_graph`), and runs that (`_interpreter`), all in one `jax.jit`. The report holds only the logs
+until it is read, when `_replay` turns them into events.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import functools
 import weakref
+from collections.abc import MutableMapping
 from typing import Any, Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from lowbit import _native
 from lowbit.formats import Format
+from lowbit.jax_backend import _internals
 from lowbit.jax_backend._overflow import _calls, _interpreter, _nnx
 from lowbit.jax_backend._overflow._calls import Shell
 from lowbit.jax_backend._overflow._graph import Graph
@@ -25,7 +32,7 @@ from lowbit.overflow._watching.report import Report
 _REPAIR = " (in Flax, give it dtype=jnp.float32)"
 _JITTED = type(jax.jit(abs))
 # A jitted function promises not to change, so `watch(jitted)(x)` compiles once.
-_of_jitted: Any = weakref.WeakKeyDictionary()
+_of_jitted: MutableMapping[object, jax.stages.Wrapped] = weakref.WeakKeyDictionary()
 
 
 def claims(value: object) -> bool:
@@ -40,11 +47,11 @@ class _LazyReport(Report):
         super().__init__(functools.cache(functools.partial(_ledger, graph, logs)))
         self._graph, self._logs = graph, logs
 
-    def tree_flatten(self) -> tuple[Any, Graph]:
+    def tree_flatten(self) -> tuple[tuple[Logs], Graph]:
         return (self._logs,), self._graph
 
     @classmethod
-    def tree_unflatten(cls, graph: Graph, children: Any) -> _LazyReport:
+    def tree_unflatten(cls, graph: Graph, children: tuple[Logs]) -> _LazyReport:
         return cls(graph, *children)
 
 
@@ -52,22 +59,23 @@ def _ledger(graph: Graph, logs: Logs) -> Ledger:
     if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(logs)):
         raise TypeError("a report has no values while it is traced: return it, and read it outside")
     logs, ledger = jax.device_get(logs), Ledger(graph.fits, _REPAIR)
-    for example in np.ndindex(
-        np.shape(logs[graph.main.number].ran)
-    ):  # Of a vmap or scan around it.
+    examples = np.shape(logs[graph.main.number].ran)  # Of a vmap or scan around it.
+    for example in np.ndindex(examples):
         Replay(graph, jax.tree.map(lambda x, i=example: np.asarray(x)[i], logs), ledger).run()
     return ledger
 
 
 def _run(
-    held: Callable[[], Any], fits: Format | None, _path: bool, shell: Shell, arrays: list[Any]
-) -> tuple[Shell, list[Any], _LazyReport]:
+    held: Callable[[], Any], fits: Format | None, _path: bool, shell: Shell, arrays: list[jax.Array]
+) -> tuple[Shell, list[jax.Array], _LazyReport]:
     closed, results = _calls.trace(held(), shell, arrays)
     narrow = None if fits is None else _in_16_bits(held(), shell, arrays, closed)
     graph = Graph(narrow or closed, fits, narrow is not None, _calls.labels(shell, arrays))
 
     @jax.custom_jvp
-    def surveyed(constants: list[Any], arrays: list[Any]) -> tuple[list[Any], Logs]:
+    def surveyed(
+        constants: list[jax.Array], arrays: list[jax.Array]
+    ) -> tuple[list[jax.Array], Logs]:
         return _interpreter.run(graph, constants, arrays)
 
     @surveyed.defjvp
@@ -80,11 +88,13 @@ def _run(
     return results, outputs, _LazyReport(graph, logs)
 
 
-def _in_16_bits(fn: Any, shell: Shell, arrays: list[Any], closed: Any) -> Any:
+def _in_16_bits(
+    fn: Callable[..., Any], shell: Shell, arrays: list[jax.Array], closed: ClosedJaxpr
+) -> ClosedJaxpr | None:
     """The jaxpr for 16-bit arguments, which alone shows the casts to float32. None if the call
     has such arguments already, or must not run twice, or has no such form."""
     avals = [jax.typeof(x) for x in arrays]
-    once = any("Debug" not in type(effect).__name__ for effect in closed.effects)
+    once = _internals.has_effects_beyond_debugging(closed)
     if once or any(aval.dtype in (jnp.bfloat16, jnp.float16) for aval in avals):
         return None
     narrow = [
@@ -96,7 +106,7 @@ def _in_16_bits(fn: Any, shell: Shell, arrays: list[Any], closed: Any) -> Any:
     return None
 
 
-def _jitted(held: Callable[[], Any]) -> Any:
+def _jitted(held: Callable[[], Any]) -> jax.stages.Wrapped:
     return jax.jit(functools.partial(_run, held), static_argnums=(0, 1))
 
 
@@ -105,7 +115,7 @@ def watcher(fn: Callable[..., Any], fits: Format | None) -> Callable[..., tuple[
         _of_jitted[fn] = _jitted(weakref.ref(fn))
     run = _of_jitted[fn] if type(fn) is _JITTED else _jitted(lambda: fn)
 
-    def attempt(nest: Any, traced: Any) -> tuple[Any, Report]:
+    def attempt(nest: Any, traced: tuple[type, ...]) -> tuple[Any, Report]:
         shell, arrays, objects = _calls.emptied(nest, traced)
         results, outputs, report = run(fits, _native.enabled, shell, arrays)
         (result, state), _ = results.filled(outputs)

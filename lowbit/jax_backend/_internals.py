@@ -1,0 +1,240 @@
+"""All that lowbit knows of JAX's private attributes, parameters and names, in every version.
+
+``while_parts(params)`` reads a while loop's ``cond_nconsts``. If a JAX has dropped that, the
+call raises `MissingInternal`, and programs without such a loop go on working. Nothing is looked up
+on import. A name that is only compared with text would fail silently, so the functions at the end
+look for each in a small program that is known to have it.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import operator
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.experimental
+import jax.scipy.special
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
+
+Params = Mapping[str, Any]
+
+# Stands for a function, such as ldexp, that JAX expands only after differentiating it.
+_COMPOSITE = "call_hi_primitive"
+# Primitives that only call a jaxpr.
+CALLS = {"jit", "pjit", "call", "closed_call", "core_call", "checkpoint", "remat", "remat2"}
+CALLS |= {"custom_jvp_call", "custom_vjp_call", "custom_vjp_call_jaxpr", _COMPOSITE}
+# What is left of a custom_vjp function in forward mode, where it has no derivative.
+CUSTOM_VJP_TANGENT = "custom_lin"
+# Functions of jax.numpy, as `function_name` gives them.
+FREXP, LDEXP, NAN_TO_NUM, SIGNBIT = ("frexp", "Frexp"), "Ldexp", "nan_to_num", "signbit"
+
+_TRACING_FUNCTION = "trace_to_jaxpr"
+_FUNCTION_FILES = (os.path.join("nn", "functions.py"), "special.py")
+
+
+class Mark(NamedTuple):
+    """An entry of an equation's name stack: a named scope, or else a transformation."""
+
+    name: str
+    is_scope: bool
+
+
+JVP, TRANSPOSE = Mark("jvp", False), Mark("transpose", False)
+CHECKPOINT, RECOMPUTED = Mark("checkpoint", True), Mark("rematted_computation", True)
+
+
+class MissingInternal(RuntimeError):
+    def __init__(self, name: str) -> None:
+        super().__init__(
+            f"this feature of lowbit needs {name}, which JAX {jax.__version__} does not have: "
+            "upgrade lowbit, or use a JAX from 0.6.2 to 0.12"
+        )
+
+
+def _attribute(owner: object, path: str) -> Any:
+    try:
+        return operator.attrgetter(path)(owner)
+    except AttributeError as error:
+        raise MissingInternal(f"{type(owner).__name__}.{path}") from error
+
+
+def _parameter(params: Params, *names: str) -> Any:
+    """By the first of the names that it has had."""
+    for name in names:
+        if name in params:
+            return params[name]
+    raise MissingInternal(f"the equation parameter {' or '.join(names)}")
+
+
+def bind(equation: JaxprEqn, operands: Sequence[Any], params: Params) -> list[jax.Array]:
+    """Does what the equation does, with other operands and parameters."""
+    prepared = _attribute(equation.primitive, "get_bind_params")(dict(params))
+    functions, params = prepared if isinstance(prepared, tuple) else ((), prepared)
+    with _attribute(equation, "ctx.manager"):
+        results = equation.primitive.bind(*functions, *operands, **params)
+    return list(results) if equation.primitive.multiple_results else [results]
+
+
+def called(equation: JaxprEqn) -> Jaxpr | ClosedJaxpr:
+    """The jaxpr of an equation that only calls one."""
+    if equation.primitive.name == _COMPOSITE:
+        expand = functools.partial(_attribute(equation.primitive, "to_lojax"), **equation.params)
+        return jax.make_jaxpr(expand)(*(x.aval for x in equation.invars))
+    return _parameter(equation.params, "jaxpr", "call_jaxpr", "fun_jaxpr", "call")
+
+
+def function_name(equation: JaxprEqn) -> str | None:
+    """That of the jitted or composite function that it calls."""
+    if equation.primitive.name == _COMPOSITE:
+        return type(_parameter(equation.params, "_prim")).__name__
+    is_jit = equation.primitive.name in ("jit", "pjit")
+    return _parameter(equation.params, "name") if is_jit else None
+
+
+def jaxprs_in(equation: JaxprEqn) -> list[Jaxpr]:
+    leaves = jax.tree.leaves(list(equation.params.values()))
+    return [getattr(x, "jaxpr", x) for x in leaves if isinstance(x, (Jaxpr, ClosedJaxpr))]
+
+
+def cond_parts(params: Params) -> tuple[Sequence[ClosedJaxpr], Sequence[Sequence[str] | None]]:
+    """The branches. If the platform chooses, also the platforms of each, with None for any."""
+    return _parameter(params, "branches"), params.get("branches_platforms") or ()
+
+
+def while_parts(params: Params) -> tuple[ClosedJaxpr, int, ClosedJaxpr, int]:
+    """The condition, and how many constant operands it has. Then the same of the body."""
+    names = "cond_jaxpr", "cond_nconsts", "body_jaxpr", "body_nconsts"
+    return tuple(_parameter(params, name) for name in names)
+
+
+def scan_parts(params: Params) -> tuple[ClosedJaxpr, int, int]:
+    """The body, how many of the operands are constant, and how many after them are carried."""
+    body, layout = _parameter(params, "jaxpr"), _parameter(params, "num_carry", "ft_in")
+    if "num_carry" in params:
+        return body, _parameter(params, "num_consts"), layout
+    constant, carried, _ = _attribute(layout, "unpack")()
+    return body, len(constant), len(carried)
+
+
+def scan_options(params: Params) -> tuple[int, bool, int]:
+    return tuple(_parameter(params, name) for name in ("length", "reverse", "unroll"))
+
+
+def solver(params: Params) -> tuple[ClosedJaxpr, slice, slice]:
+    """The jaxpr that does a custom_linear_solve, and the two runs of operands that it takes."""
+    matvec, vecmat, solve, transposed = _parameter(params, "const_lengths")
+    start = matvec + vecmat
+    jaxpr = _attribute(_parameter(params, "jaxprs"), "solve")
+    return jaxpr, slice(start, start + solve), slice(start + solve + transposed, None)
+
+
+def scatter_combines(params: Params) -> bool:
+    """Whether a scatter applies a function, and does not just overwrite."""
+    return _parameter(params, "update_jaxpr") is not None
+
+
+def pool_takes_largest(params: Params) -> bool:
+    return _parameter(params, "select_prim") is jax.lax.ge_p
+
+
+def with_constants_as_arguments(closed: ClosedJaxpr) -> ClosedJaxpr:
+    """They come before the other arguments."""
+    jaxpr = closed.jaxpr
+    arguments = [*jaxpr.constvars, *jaxpr.invars]
+    unnamed = _attribute(jaxpr, "debug_info._replace")(arg_names=("",) * len(arguments))
+    return ClosedJaxpr(jaxpr.replace(constvars=[], invars=arguments, debug_info=unnamed), ())
+
+
+def leave_composites_to(primitive: Primitive) -> None:
+    """Tells JAX not to expand those in the primitive's jaxpr. Older JAX has none."""
+    setattr(primitive, "is_high", lambda *_, **__: False)  # noqa: B010
+
+
+def with_float64() -> Any:
+    """A context in which this thread, and no other, has float64."""
+    return _attribute(jax if hasattr(jax, "enable_x64") else jax.experimental, "enable_x64")(True)
+
+
+def is_debugging(equation: JaxprEqn) -> bool:
+    return equation.primitive.name.startswith("debug_")
+
+
+def has_effects_beyond_debugging(closed: ClosedJaxpr) -> bool:
+    return any("Debug" not in type(effect).__name__ for effect in closed.effects)
+
+
+def name_stack(equation: JaxprEqn) -> list[Mark]:
+    stack = _attribute(equation, "source_info.name_stack.stack")
+    return [Mark(each.name, type(each).__name__ == "Scope") for each in stack]
+
+
+def frames(equation: JaxprEqn, in_a_call: bool) -> Iterator[tuple[str, int, str]]:
+    """The file, line and function of each frame that made it, innermost first.
+
+    A jitted function is traced once, so its callers then are not those now, and are left out.
+    """
+    traceback = _attribute(equation, "source_info.traceback")
+    for frame in _attribute(traceback, "frames") if traceback else ():
+        if in_a_call and _TRACING_FUNCTION in frame.function_name:
+            return
+        yield frame.file_name, frame.line_num, frame.function_name
+
+
+def holds_named_functions(file: str) -> bool:
+    """Whether it is that of `jax.nn.softmax` and its like, which users know by name."""
+    return file.endswith(_FUNCTION_FILES)
+
+
+@functools.cache
+def _sample() -> tuple[ClosedJaxpr, list[JaxprEqn]]:
+    """A program that prints, calls, differentiates and recomputes; and all of its equations."""
+
+    def caller(x: jax.Array) -> jax.Array:
+        jax.debug.print("")
+        return jax.checkpoint(jax.jit(lambda x: jax.lax.sin(x)))(x)
+
+    with jax.disable_jit(False):
+        closed = jax.make_jaxpr(jax.value_and_grad(caller))(1.0)
+    equations = list(closed.jaxpr.eqns)
+    for equation in equations:
+        equations += [each for inner in jaxprs_in(equation) for each in inner.eqns]
+    return closed, equations
+
+
+@functools.cache
+def check_calls() -> None:
+    for equation in _sample()[1]:
+        if jaxprs_in(equation) and equation.primitive.name not in CALLS:
+            raise MissingInternal(f"a known name for the call {equation.primitive.name!r}")
+
+
+@functools.cache
+def check_name_stacks() -> None:
+    found = {mark for equation in _sample()[1] for mark in name_stack(equation)}
+    for mark in (JVP, TRANSPOSE, RECOMPUTED):
+        if mark not in found:
+            raise MissingInternal(f"{mark.name!r} in the name stacks of its equations")
+
+
+@functools.cache
+def missing_details() -> list[str]:
+    """What a report can do without, if it says so."""
+    closed, equations = _sample()
+    sine = next(each for each in equations if each.primitive is jax.lax.sin_p)
+    known = map(inspect.unwrap, (jax.nn.softmax, jax.scipy.special.erf))
+    found = {
+        f"a function {_TRACING_FUNCTION}, so source lines may be wrong": all(
+            function != "caller" for _, _, function in frames(sine, in_a_call=True)
+        ),
+        f"the files {' and '.join(_FUNCTION_FILES)}, so functions go by their parts' names": all(
+            holds_named_functions(inspect.getfile(function)) for function in known
+        ),
+        "the names debug_* and Debug*, so jax.debug may print twice, or spoil a prediction": (
+            any(map(is_debugging, equations)) and not has_effects_beyond_debugging(closed)
+        ),
+    }
+    return [f"This JAX lacks {what}." for what, is_there in found.items() if not is_there]
