@@ -21,7 +21,7 @@ _NOTE = (
 )
 
 
-def checked_dims(stable_dims: Any, rank: int) -> tuple[int, ...]:
+def checked_dims(stable_dims: int | Iterable[int], rank: int) -> tuple[int, ...]:
     if isinstance(stable_dims, (str, bytes)) or not isinstance(stable_dims, Iterable):
         stable_dims = [stable_dims]
     dims = list(stable_dims)
@@ -64,16 +64,16 @@ def as_decimal(mantissa: float, exponent: int) -> decimal.Decimal:
     return context.multiply(decimal.Decimal(mantissa), context.power(2, exponent))
 
 
-def _text(array: Any, prefix: str, **options: Any) -> str:
+def _text(array: np.ndarray[Any, Any], prefix: str, **options: Any) -> str:
     return np.array2string(array, precision=4, separator=", ", prefix=prefix, **options)
 
 
-def as_values(values: Any, lossy: bool, details: str) -> str:
+def as_values(values: np.ndarray[Any, Any], lossy: bool, details: str) -> str:
     text = f"stensor({_text(values, 'stensor(')}{details})"
     return f"{text}\n{_NOTE}" if lossy else text
 
 
-def as_stored(data: Any, exponent: Any, details: str) -> str:
+def as_stored(data: np.ndarray[Any, Any], exponent: np.ndarray[Any, Any], details: str) -> str:
     first = _text(data, "STensor(data=")
     second = _text(exponent, "        scale=", formatter={"int": "{}.".format})
     gap = "\n        " if "\n" in first + second else " "

@@ -1,13 +1,21 @@
-"""Arrays of numbers with no limit on the exponent: what every rule takes and gives."""
+"""Arrays of numbers with no limit on the exponent: what every rule takes and gives.
+
+A `Real` holds 12 as the mantissa 0.75 and the exponent 4. Its square is 0.5625 and 8, and nothing
+but the int32 exponent grows however often that is repeated. Floats that no kernel has touched yet
+stay as they are, with no exponents. A `Complex` is two of them.
+
+Arrays come in as `Array`. They go out as `Any`, since each backend needs them back as its own.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, Callable, Union
+from typing import TYPE_CHECKING, Any, Callable, TypeVar, Union
 
 import numpy as np
 
+from lowbit._typing import Array, DType, Shape
 from lowbit.backend import Backend
 from lowbit.stable._ops import ADD, MATMUL, MULTIPLY, NORMALIZE, TO_PLAIN, run
 from lowbit.stable._portable import (
@@ -21,58 +29,75 @@ from lowbit.stable._portable import (
     float_of,
 )
 
+Shift = Union[int, Array]
+Move = Callable[[Any], Array]
+"""A function that only moves or repeats elements."""
+NumberT = TypeVar("NumberT", bound="_Arithmetic")
+
 
 class _Arithmetic:
+    """What follows from `map`, `real`, and the operators that each kind of number has."""
+
     __slots__ = ()
 
-    def __radd__(self: Any, other: Any) -> Any:
+    if TYPE_CHECKING:
+
+        @property
+        def real(self) -> Real: ...
+        def map(self: NumberT, move: Move) -> NumberT: ...
+
+    def __radd__(self: Any, other: Operand) -> Any:
         return self + other
 
-    def __rmul__(self: Any, other: Any) -> Any:
+    def __rmul__(self: Any, other: Operand) -> Any:
         return self * other
 
-    def __sub__(self: Any, other: Any) -> Any:
+    def __sub__(self: Any, other: Operand) -> Any:
         return self + -number(other, self)
 
-    def __rsub__(self: Any, other: Any) -> Any:
+    def __rsub__(self: Any, other: Operand) -> Any:
         return -self + other
 
-    def __rtruediv__(self: Any, other: Any) -> Any:
+    def __rtruediv__(self: Any, other: Operand) -> Any:
         return number(other, self) / self
 
-    def __getitem__(self: Any, index: Any) -> Any:
+    def __getitem__(self: NumberT, index: object) -> NumberT:
         return self.map(lambda part: part[index])
 
-    def reshape(self: Any, shape: Sequence[int]) -> Any:
+    def reshape(self: NumberT, shape: Sequence[int]) -> NumberT:
         return self.map(lambda part: part.reshape(tuple(shape)))
 
-    def permute(self: Any, axes: Sequence[int]) -> Any:
+    def permute(self: NumberT, axes: Sequence[int]) -> NumberT:
         return self.map(lambda part: self.xp.permute_dims(part, tuple(axes)))
 
-    def moveaxis(self: Any, source: int, destination: int) -> Any:
+    def moveaxis(self: NumberT, source: int, destination: int) -> NumberT:
         return self.map(lambda part: self.xp.moveaxis(part, source, destination))
 
-    def broadcast_to(self: Any, shape: Sequence[int]) -> Any:
+    def broadcast_to(self: NumberT, shape: Sequence[int]) -> NumberT:
         return self.map(lambda part: self.xp.broadcast_to(part, tuple(shape)))
 
-    def flip(self: Any, *axes: int) -> Any:
+    def flip(self: NumberT, *axes: int) -> NumberT:
         return self.map(lambda part: self.xp.flip(part, axis=axes))
 
     @property
-    def transposed(self: Any) -> Any:
+    def transposed(self: NumberT) -> NumberT:
         return self.map(lambda part: part.mT)
 
     @property
-    def shape(self: Any) -> tuple[int, ...]:
+    def shape(self) -> Shape:
         return tuple(self.real.mantissa.shape)
 
     @property
-    def ndim(self: Any) -> int:
+    def ndim(self) -> int:
         return self.real.mantissa.ndim
 
     @property
-    def xp(self: Any) -> Any:
+    def xp(self) -> Any:
         return self.real.backend.xp
+
+    def arange(self, count: int) -> Any:
+        """Indices on the device of these numbers."""
+        return self.real.backend._arange(count, self.real.mantissa)
 
 
 class Real(_Arithmetic):
@@ -82,9 +107,11 @@ class Real(_Arithmetic):
     """
 
     __slots__ = ("backend", "exponent", "fresh", "mantissa")
+    mantissa: Any
+    exponent: Any
 
     def __init__(
-        self, backend: Backend, mantissa: Any, exponent: Any = None, fresh: bool = False
+        self, backend: Backend, mantissa: Array, exponent: Array | None = None, fresh: bool = False
     ) -> None:
         self.backend, self.mantissa, self.exponent, self.fresh = backend, mantissa, exponent, fresh
 
@@ -100,7 +127,7 @@ class Real(_Arithmetic):
     def kind(self) -> Float:
         return float_of(self.mantissa)
 
-    def new(self, floats: Any, shift: Any = None) -> Real:
+    def new(self, floats: Array, shift: Array | None = None) -> Real:
         """Any floats, times two to `shift`."""
         return Real(self.backend, *run(self.backend, NORMALIZE, (floats, shift)), True)
 
@@ -116,7 +143,7 @@ class Real(_Arithmetic):
         m, e = self.parts()
         return m, self.xp.where((e < MIN_EXPONENT) | (e > MAX_EXPONENT), 0, e)
 
-    def plain(self, down: Any = None) -> Any:
+    def plain(self, down: Shift | None = None) -> Any:
         """The nearest floats, after a division by two to `down`."""
         if down is None and self.exponent is None:
             return self.mantissa
@@ -128,7 +155,7 @@ class Real(_Arithmetic):
         m, e = self.parts()
         return run(self.backend, TO_PLAIN, (m, e.clip(low, high)))[0]
 
-    def shifted(self, shift: Any) -> Real:
+    def shifted(self, shift: Shift) -> Real:
         m, e = self.parts()
         return self.new(m, e + shift)
 
@@ -138,7 +165,7 @@ class Real(_Arithmetic):
         above = (e > kind.bias + 1) & (e <= MAX_EXPONENT)
         return above | ((e < 2 - kind.bias) & (e != ZERO_EXPONENT))
 
-    def astype(self, dtype: Any) -> Real:
+    def astype(self, dtype: DType) -> Real:
         """Rounded to the precision of `dtype`. 16-bit mantissas are held as float32."""
         if dtype == self.mantissa.dtype:
             return self
@@ -146,8 +173,7 @@ class Real(_Arithmetic):
         m = self.xp.astype(m, dtype)
         return self.new(self.xp.astype(m, self.xp.float32) if m.dtype.itemsize < 4 else m, e)
 
-    def map(self, move: Callable[[Any], Any]) -> Real:
-        """After a function that only moves or repeats elements."""
+    def map(self, move: Move) -> Real:
         exponent = None if self.exponent is None else move(self.exponent)
         return Real(self.backend, move(self.mantissa), exponent)
 
@@ -164,21 +190,21 @@ class Real(_Arithmetic):
         a, b = (self.mantissa, self.exponent), (other.mantissa, other.exponent)
         return Real(self.backend, *run(self.backend, operation, a, b), True)
 
-    def __add__(self, other: Any) -> Any:
+    def __add__(self, other: Operand) -> Any:
         other = number(other, self)
         return self._kernel(ADD, other) if isinstance(other, Real) else other + self
 
-    def __mul__(self, other: Any) -> Any:
+    def __mul__(self, other: Operand) -> Any:
         other = number(other, self)
         return self._kernel(MULTIPLY, other) if isinstance(other, Real) else other * self
 
-    def __matmul__(self, other: Any) -> Any:
+    def __matmul__(self, other: Number) -> Any:
         """Of stacks of matrices that are not empty, with one batch axis each."""
         if isinstance(other, Real):
             return self._kernel(MATMUL, other)
         return Complex(self @ other.real, self @ other.imag)
 
-    def __truediv__(self, other: Any) -> Any:
+    def __truediv__(self, other: Operand) -> Any:
         other = number(other, self)
         if isinstance(other, Complex):
             return self * other.conj() / other.squared_size()
@@ -193,6 +219,7 @@ class Complex(_Arithmetic):
     """Its two parts have exponents of their own, so that neither can swamp the other."""
 
     __slots__ = ("imag", "real")
+    real: Real
 
     def __init__(self, real: Real, imag: Real) -> None:
         self.real, self.imag = real, imag
@@ -203,20 +230,20 @@ class Complex(_Arithmetic):
     def normal(self) -> Complex:
         return self._both(Real.normal)
 
-    def plain(self, down: Any = None) -> Any:
+    def plain(self, down: Shift | None = None) -> Any:
         return self.real.backend._complex(self.real.plain(down), self.imag.plain(down))
 
-    def shifted(self, shift: Any) -> Complex:
+    def shifted(self, shift: Shift) -> Complex:
         return self._both(lambda part: part.shifted(shift))
 
     def unfit(self, kind: Float) -> Any:
         return self.real.unfit(kind) | self.imag.unfit(kind)
 
-    def astype(self, dtype: Any) -> Complex:
+    def astype(self, dtype: DType) -> Complex:
         """`dtype` is that of each part."""
         return self._both(lambda part: part.astype(dtype))
 
-    def map(self, move: Callable[[Any], Any]) -> Complex:
+    def map(self, move: Move) -> Complex:
         return self._both(lambda part: part.map(move))
 
     def conj(self) -> Complex:
@@ -229,7 +256,7 @@ class Complex(_Arithmetic):
         top = exponents(self)
         return self.real.new(self.xp.hypot(self.real.plain(top), self.imag.plain(top)), top)
 
-    def __add__(self, other: Any) -> Complex:
+    def __add__(self, other: Operand) -> Complex:
         other = number(other, self)
         return Complex(self.real + other.real, self.imag + other.imag)
 
@@ -239,13 +266,13 @@ class Complex(_Arithmetic):
         real = times(self.real, other.real) - times(self.imag, other.imag)
         return Complex(real, times(self.real, other.imag) + times(self.imag, other.real))
 
-    def __mul__(self, other: Any) -> Complex:
+    def __mul__(self, other: Operand) -> Complex:
         return self._product(number(other, self), Real.__mul__)
 
     def __matmul__(self, other: Number) -> Complex:
         return self._product(other, Real.__matmul__)
 
-    def __truediv__(self, other: Any) -> Complex:
+    def __truediv__(self, other: Operand) -> Complex:
         other = number(other, self)
         if isinstance(other, Real):
             return self._both(lambda part: part / other)
@@ -256,9 +283,15 @@ class Complex(_Arithmetic):
 
 
 Number = Union[Real, Complex]
+Operand = Union[Number, complex, Array]
+"""A number, a Python scalar, or a real array."""
 
 
-def from_plain(backend: Backend, x: Any) -> Number:
+def components(x: Number) -> tuple[Real, ...]:
+    return (x.real, x.imag) if isinstance(x, Complex) else (x,)
+
+
+def from_plain(backend: Backend, x: Array) -> Number:
     """An array of floats or complex numbers. 16-bit floats become float32."""
     xp = backend.xp
     if backend.dtype_name(x).startswith("complex"):
@@ -276,7 +309,7 @@ def scalar_parts(value: float, kind: Float) -> tuple[float, int]:
     return m, e + carry + extra
 
 
-def number(value: Any, like: Number) -> Number:
+def number(value: Operand, like: Number) -> Number:
     """A number as it is; a Python scalar or a real array, in the precision of `like`."""
     if isinstance(value, (Real, Complex)):
         return value
@@ -316,18 +349,18 @@ def rearranged(move: Callable[..., Any], *operands: Number, fills: bool = False)
     mantissas, powers = zip(*(x.real.parts() for x in operands))
     m, e = move(*mantissas), move(*powers)
 
-    def joined(m: Any, e: Any) -> Real:
+    def joined(m: Array, e: Array) -> Real:
         return first.new(m, e) if fills else Real(first.backend, m, e)
 
     return list(map(joined, m, e)) if isinstance(m, (list, tuple)) else joined(m, e)
 
 
-def where(condition: Any, a: Any, b: Any) -> Any:
-    like = a if isinstance(a, (Real, Complex)) else b
+def where(condition: Array, a: Operand, b: Operand) -> Any:
+    like: Any = a if isinstance(a, (Real, Complex)) else b
     return rearranged(
         lambda *both: like.xp.where(condition, *both), number(a, like), number(b, like)
     )
 
 
-def concatenate(operands: Sequence[Number], axis: int) -> Any:
+def concatenate(operands: Sequence[Number], axis: int) -> Number:
     return rearranged(lambda *parts: operands[0].xp.concat(parts, axis=axis), *operands)

@@ -3,12 +3,16 @@
 A number is a mantissa of magnitude in [0.5, 1) times two to an int32 exponent. Zeros and
 non-finite numbers have exponents of their own, below and above all others. No step does float
 arithmetic on a subnormal, since XLA takes those for zeros.
+
+To add 12 = (0.75, 4) and 2 = (0.5, 2), both are brought to the larger exponent, as 0.75 and 0.125,
+and their sum is normalised: (0.875, 4).
 """
 
 from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from lowbit._typing import Array
 from lowbit.backend import Backend
 
 MIN_EXPONENT = -(2**29)
@@ -39,30 +43,30 @@ class Float(NamedTuple):
 FLOAT32, FLOAT64 = Float("int32", 23, 127), Float("int64", 52, 1023)
 
 
-def float_of(x: Any) -> Float:
+def float_of(x: Array) -> Float:
     return FLOAT64 if x.dtype.itemsize == 8 else FLOAT32
 
 
-def _sign_and_size(backend: Backend, x: Any) -> Parts:
+def _sign_and_size(backend: Backend, x: Array) -> Parts:
     kind = float_of(x)
     bits = backend.bitcast(x, getattr(backend.xp, kind.integer))
     size = bits & (kind.inf_bits | (kind.min_normal_bits - 1))
     return bits ^ size, size
 
 
-def _field(backend: Backend, power: Any, like: Any) -> Any:
+def _field(backend: Backend, power: Array, like: Array) -> Any:
     """The bits of 2**power."""
     kind = float_of(like)
     integers = backend.xp.astype(power + kind.bias, getattr(backend.xp, kind.integer))
     return integers << kind.fraction_bits
 
 
-def power_of_two(backend: Backend, power: Any, like: Any) -> Any:
+def power_of_two(backend: Backend, power: Array, like: Array) -> Any:
     """2**power in the dtype of `like`, where that is a normal float."""
     return backend.bitcast(_field(backend, power, like), like.dtype)
 
 
-def normalize(backend: Backend, x: Any, shift: Any = None) -> Parts:
+def normalize(backend: Backend, x: Array, shift: Any = None) -> Parts:
     """Any floats, times two to any exponents."""
     xp, kind = backend.xp, float_of(x)
     sign, size = _sign_and_size(backend, x)

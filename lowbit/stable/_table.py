@@ -1,4 +1,8 @@
-"""The table of scale rules. Each backend maps its framework's operations onto it."""
+"""The table of elementwise rules, from which each backend takes those whose names it knows.
+
+`exponentials.sigmoid` is entered as "sigmoid logistic", and so serves ``aten.sigmoid`` and
+``lax.logistic``. Rules with axes or options are plain functions, which the backends call.
+"""
 
 from __future__ import annotations
 
@@ -12,26 +16,22 @@ class Rule(NamedTuple):
     family: str
     complex: bool
     """Whether it takes complex numbers too."""
-    pointwise: bool
-    """Whether it is a function of numbers alone, which either framework calls by one of `names`."""
     names: tuple[str, ...]
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(
-    family: str, names: str, *, complex: bool = False, pointwise: bool = True
-) -> Callable[[Function], Function]:
+def rule(family: str, names: str, *, complex: bool = False) -> Callable[[Function], Function]:
     """Enters a function under the first of its `names`. The rest are the frameworks' synonyms."""
 
     def enter(function: Function) -> Function:
         first, *_ = known = tuple(names.split())
-        RULES[first] = Rule(function, family, complex, pointwise, known)
+        RULES[first] = Rule(function, family, complex, known)
         return function
 
     return enter
 
 
 def pointwise_rules() -> dict[str, Rule]:
-    return {name: each for each in RULES.values() if each.pointwise for name in each.names}
+    return {name: each for each in RULES.values() for name in each.names}

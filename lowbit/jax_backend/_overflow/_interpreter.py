@@ -17,7 +17,8 @@ from jax import lax
 from jax.typing import DTypeLike
 
 from lowbit.jax_backend import _internals, _walk
-from lowbit.jax_backend._overflow import _logs, _ops
+from lowbit.jax_backend._arrays import ARRAYS
+from lowbit.jax_backend._overflow import _logs
 from lowbit.jax_backend._overflow._graph import Block, Graph, Node, Probe, Step
 from lowbit.jax_backend._overflow._logs import Logs
 from lowbit.overflow._ops import survey
@@ -55,7 +56,7 @@ class _Frame:
     def survey(self, probe: Probe | None, x: jax.Array) -> None:
         if probe is not None and probe not in self.surveys:
             parts = jnp.stack([x.real, x.imag]) if x.dtype.kind == "c" else x
-            self.surveys[probe] = _ops.survey(_as(parts, probe.gauge.dtype), probe.gauge.edges)
+            self.surveys[probe] = survey(ARRAYS, _as(parts, probe.gauge.dtype), probe.gauge.edges)
 
     def bind(self, nodes: Sequence[Node], values: Sequence[jax.Array]) -> None:
         for node, value in zip(nodes, values):

@@ -51,16 +51,19 @@ def _width(block: Block) -> int:
     return max((len(probes_of(*site)) for site in block.sites()), default=2)
 
 
+def _blank(*shape: int) -> np.ndarray[Any, Any]:
+    """Surveys of nothing."""
+    return np.zeros((*shape, WORDS), count_dtype(ARRAYS))
+
+
 def empty(block: Block) -> Logs:
     logs = {}
     for each in block.nested():
-        log = Log(np.False_, np.zeros((len(each.probes), WORDS), count_dtype(ARRAYS)))
+        log = Log(np.False_, _blank(len(each.probes)))
         if each.loops:
             shape = (len(each.sites()), _SIGNS)
             when = np.full((*shape, len(each.loops)), NEVER, np.int32)
-            log = log._replace(
-                when=when, rows=np.zeros((*shape, _width(each), WORDS), count_dtype(ARRAYS))
-            )
+            log = log._replace(when=when, rows=_blank(*shape, _width(each)))
         logs[each.number] = log
     return logs
 
@@ -70,7 +73,7 @@ def record(block: Block, surveys: dict[Probe, jax.Array], clock: tuple[jax.Array
     sites = block.sites() if block.loops else []
     used = (probe for site in sites for probe in probes_of(*site) if probe is not None)
     probes = list(dict.fromkeys([*block.probes, *used]))
-    table = jnp.concatenate([*(surveys[probe] for probe in probes), np.zeros(WORDS, _ops.word())])
+    table = jnp.concatenate([*(surveys[probe] for probe in probes), _blank()])
     table = table.reshape(-1, WORDS)
     if not sites:
         return empty(block)[block.number]._replace(ran=np.True_, table=table[: len(block.probes)])

@@ -1,4 +1,9 @@
-"""The STensor class of JAX, a pytree, and `stabilize`, which runs `jax.numpy` code on it."""
+"""The STensor class of JAX, a pytree, and `stabilize`, which runs `jax.numpy` code on it.
+
+``s * t`` traces `operator.mul` for two ordinary arrays of their shapes and dtype, once. `_boundary`
+then runs that jaxpr on their mantissas and exponents, and what comes back is wrapped as an STensor.
+``stabilize(fn)`` does the same with the whole of `fn`.
+"""
 
 from __future__ import annotations
 
@@ -6,21 +11,24 @@ import contextvars
 import functools
 import math
 import sys
-from collections.abc import Iterator
-from typing import Any, Callable
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any, Callable, NamedTuple, Union
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr
+from jax.tree_util import PyTreeDef
 
 from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.jax_backend._stable import _boundary, _unlimited
 from lowbit.jax_backend._stable._boundary import SEAL, Part, Parts
-from lowbit.jax_backend._stable._dtypes import PRECISION, is_float, working
+from lowbit.jax_backend._stable._dtypes import PRECISION, NumpyDType, is_float, working
 from lowbit.jax_backend._stable._markers import ldexp
 from lowbit.stable import _api, _pickling
 from lowbit.stable._errors import unfit_conversion
-from lowbit.stable._numbers import Complex, Number, Real, scalar_parts
+from lowbit.stable._numbers import Complex, Number, Real, components, scalar_parts
 from lowbit.stable._portable import float_of, normalize
 
 _in_stabilize = contextvars.ContextVar("in_stabilize", default=False)
@@ -47,7 +55,7 @@ class STensor(_api.STensor):
     _parts: Parts
     _trusted = True
     """False if a tree function made it, which may have done anything to the leaves."""
-    dtype: Any
+    dtype: NumpyDType
 
     __array_ufunc__ = None
     __hash__ = None  # type: ignore[assignment]
@@ -70,7 +78,7 @@ class STensor(_api.STensor):
     def __getitem__(self, index: Any) -> STensor:
         return self._moved(lambda x: x[index])
 
-    def _moved(self, move: Callable[[Any], Any]) -> STensor:
+    def _moved(self, move: Callable[[jax.Array], jax.Array]) -> STensor:
         """After a function that only moves elements, which it then can on every leaf."""
         made = jax.tree.map(lambda x: move(jnp.asarray(x)), self)
         made._trusted = self._trusted
@@ -142,9 +150,7 @@ class STensor(_api.STensor):
         pairs = [(np.asarray(m, float), np.asarray(e)) for m, e, *_ in self._checked_parts()]
         with np.errstate(over="ignore", under="ignore"):
             parts = [np.ldexp(*pair) for pair in pairs]
-        return (
-            np.stack(parts, -1).view(complex)[..., 0] if len(parts) == 2 else np.asarray(parts[0])
-        )
+        return np.stack(parts, -1).view(complex)[..., 0] if parts[1:] else np.asarray(parts[0])
 
     def item(self) -> Any:
         """The nearest Python number, which may be inf or 0."""
@@ -180,8 +186,8 @@ class STensor(_api.STensor):
 
     def __reduce__(self) -> Any:
         """In bytes, as the pickles of NumPy's and JAX's arrays name private functions."""
-        x, floats = self._number(), working(self.dtype).newbyteorder("<")
-        parts = map(Real.frexp, (x.real, x.imag) if isinstance(x, Complex) else (x,))
+        floats = working(self.dtype).newbyteorder("<")
+        parts = map(Real.frexp, components(self._number()))
         state = {
             "version": _pickling.VERSION,
             "dtype": self.dtype.name,
@@ -224,7 +230,7 @@ class STensor(_api.STensor):
         return self.to_array(dtype)
 
 
-def _of_parts(dtype: Any, parts: Any, trusted: bool = True) -> Any:
+def _of_parts(dtype: NumpyDType, parts: Iterable[Part], trusted: bool = True) -> STensor:
     made = object.__new__(STensor)
     made.dtype, made._parts, made._trusted = dtype, tuple(parts), trusted
     return made
@@ -240,9 +246,9 @@ def _part(mantissa: Any, exponent: Any) -> Part:
     return Part(mantissa, exponent, np.zeros_like(mantissa), np.full_like(exponent, SEAL))
 
 
-def constant(value: Any, like: STensor) -> Any:
+def constant(value: complex, like: STensor) -> STensor:
     """A Python scalar of any size, in the precision of `like`."""
-    dtype, values = PRECISION[like.dtype], [value]
+    dtype, values = PRECISION[like.dtype], [value.real]
     if isinstance(value, complex):
         dtype, values = np.promote_types(working(dtype), np.complex64), [value.real, value.imag]
     zero = np.zeros((), working(dtype))
@@ -252,28 +258,38 @@ def constant(value: Any, like: STensor) -> Any:
     )
 
 
-def _is_stensor(x: Any) -> bool:
+def _is_stensor(x: object) -> bool:
     return isinstance(x, STensor)
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: object) -> bool:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
         raise _api.mixed_frameworks("jax", "torch")
     return isinstance(x, (STensor, jax.Array, np.ndarray))
 
 
-def _aval(x: Any) -> Any:
+def _aval(x: Operand) -> ShapedArray:
     if isinstance(x, STensor):
         return jax.typeof(x._parts[0].mantissa).update(dtype=x.dtype, weak_type=False)
     return jax.typeof(x)
 
 
-def _trace(function: Callable[..., Any], avals: Any) -> Any:
-    """The jaxpr, what it closes over, and where its results go among the static ones."""
+Operand = Union[STensor, jax.Array, np.ndarray[Any, Any]]
+_DYNAMIC = object()
+
+
+class _Trace(NamedTuple):
+    program: ClosedJaxpr
+    consts: list[jax.Array]  # What it closes over.
+    tree: PyTreeDef
+    leaves: list[object]  # The static results, with `_DYNAMIC` where each of the jaxpr's goes.
+
+
+def _trace(function: Callable[..., Any], avals: Sequence[ShapedArray]) -> _Trace:
     layout: list[Any] = []
 
-    def flat(*values: Any) -> list[Any]:
+    def flat(*values: jax.Array) -> list[Any]:
         leaves, tree = jax.tree.flatten(function(*values), is_leaf=_is_stensor)
         leaves = [x.__jax_array__() if isinstance(x, STensor) else x for x in leaves]
         layout[:] = tree, [_DYNAMIC if isinstance(x, jax.Array) else x for x in leaves]
@@ -284,16 +300,15 @@ def _trace(function: Callable[..., Any], avals: Any) -> Any:
         program, consts, _ = _unlimited.traced(flat, *avals)
     finally:
         _in_stabilize.reset(before)
-    return program, consts, *layout
+    return _Trace(program, consts, *layout)
 
 
-_DYNAMIC = object()
-
-
-def _apply(trace: Any, operands: Any, plain: bool) -> Any:
+def _apply(trace: _Trace, operands: list[Operand], plain: bool) -> Any:
     program, consts, tree, leaves = trace
     arrays = [x._checked_parts() if isinstance(x, STensor) else x for x in (*consts, *operands)]
-    layouts = {x.ndim: x._stable_dims for x in operands if _is_stensor(x) and x._stable_dims}
+    layouts = {
+        x.ndim: x._stable_dims for x in operands if isinstance(x, STensor) and x._stable_dims
+    }
 
     def result(x: Any, aval: Any) -> Any:
         if isinstance(x, tuple):
@@ -305,7 +320,7 @@ def _apply(trace: Any, operands: Any, plain: bool) -> Any:
     return jax.tree.unflatten(tree, [next(results) if x is _DYNAMIC else x for x in leaves])
 
 
-def _is_beyond_range(x: Any) -> bool:
+def _is_beyond_range(x: object) -> bool:
     """Whether it is a Python float that JAX would round to inf or 0, or take for 0."""
     if not isinstance(x, float) or x == 0 or not math.isfinite(x):
         return False
@@ -318,7 +333,7 @@ def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     leaves = [np.asarray(x) if _is_beyond_range(x) else x for x in leaves]
     places = [place for place, x in enumerate(leaves) if is_array(x)]
 
-    def function(*values: Any) -> Any:
+    def function(*values: jax.Array) -> Any:
         given = dict(zip(places, values))
         args, kwargs = jax.tree.unflatten(tree, [given.get(*pair) for pair in enumerate(leaves)])
         return fn(*args, **kwargs)
@@ -327,7 +342,7 @@ def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return _apply(_trace(function, list(map(_aval, operands))), operands, False)
 
 
-def _operand(x: Any) -> Any:
+def _operand(x: Operand) -> Operand:
     """NumPy's float64 keeps its range, even where JAX has only the precision of float32."""
     if not isinstance(x, np.ndarray) or not is_float(x):
         return x
@@ -339,12 +354,22 @@ def _operand(x: Any) -> Any:
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def _traced_once(function: Any, avals: Any, options: Any, wide: bool, *settings: Any) -> Any:
+def _traced_once(
+    function: Callable[..., Any],
+    avals: Sequence[ShapedArray],
+    options: Any,
+    _x64: bool,
+    *settings: Hashable,
+) -> _Trace:
     return _trace(lambda *values: function(*values, *settings, **dict(options)), avals)
 
 
 def operate(
-    function: Any, arrays: Any, settings: Any = (), options: Any = (), plain: bool = False
+    function: Callable[..., Any],
+    arrays: Sequence[Operand],
+    settings: Sequence[Hashable] = (),
+    options: tuple[tuple[str, Hashable], ...] = (),
+    plain: bool = False,
 ) -> Any:
     """A pure `function` of `arrays` and then hashable `settings`, which is traced only once."""
     operands = [_operand(x) for x in arrays]
@@ -353,18 +378,18 @@ def operate(
     return _apply(trace, operands, plain)
 
 
-def _as_floats(x: Any) -> Any:
+def _as_floats(x: jax.Array) -> jax.Array:
     return x if is_float(x) else x.astype(float if x.dtype.kind in "biu" else jnp.float32)
 
 
-def _shifted(x: Any, shift: Any) -> Any:
+def _shifted(x: jax.Array, shift: jax.Array) -> jax.Array:
     x, shift = _as_floats(x), jnp.broadcast_to(shift, x.shape)
     if x.dtype.kind == "c":
         return jax.lax.complex(ldexp(x.real, shift), ldexp(x.imag, shift))
     return ldexp(x, shift)
 
 
-def lift(x: Any, shift: Any, dims: tuple[int, ...]) -> Any:
+def lift(x: Operand, shift: jax.Array | None, dims: tuple[int, ...]) -> STensor:
     """A new STensor of the value ``x * 2**shift``."""
     if not isinstance(x.dtype, np.dtype):
         raise TypeError(f"x must hold numbers to make an STensor, got the dtype {x.dtype}")

@@ -1,5 +1,10 @@
 """How floats of any size cross into and out of a stabilized function, and their derivatives too.
 
+Take ``stensor(x).exp().log()`` at x = 1000, whose slope is 1. `exp` and `log` are stabilized apart,
+and y = 0.81 * 2**1443 passes between them as a mantissa and an exponent. On the way back `log`
+gives y the cotangent 1 / y, about 2**-1443, which no float holds. So it hands over that cotangent
+times 2**1443, which is 1.24, and `exp` divides by the same power before it goes on.
+
 Between functions a cotangent must be made of ordinary floats, since JAX itself adds those up. So
 it is held relative to a power of two that each entry carries, and twice over:
 
@@ -12,7 +17,8 @@ it is held relative to a power of two that each entry carries, and twice over:
 from __future__ import annotations
 
 import functools
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Union
 
 import jax
 import jax.numpy as jnp
@@ -20,9 +26,10 @@ import numpy as np
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
 from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+from jax.tree_util import PyTreeDef
 
 from lowbit.jax_backend._stable import _unlimited
-from lowbit.jax_backend._stable._dtypes import is_float, working
+from lowbit.jax_backend._stable._dtypes import NumpyDType, is_float, working
 from lowbit.jax_backend._stable._markers import channels, frexp, ldexp
 from lowbit.stable._portable import MAX_EXPONENT, MIN_EXPONENT
 
@@ -36,37 +43,38 @@ class Part(NamedTuple):
     The tangents of `probe` and `mantissa` are the two forms of the numbers' own.
     """
 
-    mantissa: Any
+    mantissa: Any  # Tree functions may put anything in these.
     exponent: Any
     probe: Any
     probe_exponent: Any
 
-    def is_intact(self) -> Any:
+    def is_intact(self) -> jax.Array:
         """Where no arithmetic was done on the leaves. Those of all zeros are the number 0."""
         sealed = (self.probe_exponent == SEAL) | ((self.probe_exponent == 0) & (self.mantissa == 0))
         return ((self.probe != 0) | sealed) & ~(abs(self.probe) >= 1)
 
-    def scales(self) -> tuple[Any, Any]:
+    def scales(self) -> tuple[jax.Array, jax.Array]:
         regular = (self.exponent >= MIN_EXPONENT) & (self.exponent <= MAX_EXPONENT)
         first = jnp.where(
             self.probe != 0, self.probe_exponent, jnp.where(regular, self.exponent, 0)
         )
         return first, jnp.where(regular, self.exponent, first - 200)
 
-    def read_tangent(self, tangent: Part) -> Any:
+    def read_tangent(self, tangent: Part) -> jax.Array:
         first, second = self.scales()
         return ldexp(tangent.probe, first) + ldexp(tangent.mantissa, second)
 
-    def write_tangent(self, tangent: Any) -> Part:
+    def write_tangent(self, tangent: jax.Array) -> Part:
         first, second = channels(tangent, *self.scales())
         return Part(second, None, first, None)
 
 
 Parts = tuple[Part, ...]
 """One part, or a real and an imaginary one."""
+Operand = Union[Parts, jax.Array]
 
 
-def _no_tangent(x: Any) -> Any:
+def _no_tangent(x: jax.Array) -> Any:
     return np.zeros(x.shape, jax.float0)
 
 
@@ -76,7 +84,7 @@ def _completed(tangent: Part) -> Part:
 
 
 @jax.custom_jvp
-def _joined(part: Part) -> Any:
+def _joined(part: Part) -> jax.Array:
     return ldexp(part.mantissa, part.exponent)
 
 
@@ -86,7 +94,7 @@ def _(primals: Any, tangents: Any) -> Any:
 
 
 @jax.custom_jvp
-def _split(x: Any, probe: Any, probe_exponent: Any) -> Part:
+def _split(x: jax.Array, probe: jax.Array, probe_exponent: jax.Array) -> Part:
     mantissa, exponent = frexp(x)
     return Part(mantissa, exponent, probe, probe_exponent)
 
@@ -97,24 +105,24 @@ def _(primals: Any, tangents: Any) -> Any:
     return part, _completed(part.write_tangent(tangents[0]))
 
 
-def _real_parts(x: Any) -> list[Any]:
+def _real_parts(x: jax.Array) -> list[jax.Array]:
     return [y.astype(working(x.dtype)) for y in ([x.real, x.imag] if x.dtype.kind == "c" else [x])]
 
 
-def _of_parts(parts: list[Any], dtype: Any) -> Any:
+def _of_parts(parts: list[jax.Array], dtype: NumpyDType) -> jax.Array:
     return (lax.complex(*parts) if len(parts) == 2 else parts[0]).astype(dtype)
 
 
-def join(parts: Parts, dtype: Any) -> Any:
+def join(parts: Parts, dtype: NumpyDType) -> jax.Array:
     return _of_parts(list(map(_joined, parts)), dtype)
 
 
-def _split_all(x: Any, slope: Any) -> Parts:
+def _split_all(x: jax.Array, slope: jax.Array | None) -> Parts:
     parts = _real_parts(x)
     if slope is None:
         return tuple(_split(y, jnp.zeros_like(y), jnp.full(y.shape, SEAL, "int32")) for y in parts)
 
-    def probed(y: Any, probe: Any) -> Part:
+    def probed(y: jax.Array, probe: jax.Array) -> Part:
         m, e = frexp(probe)
         regular = (e >= MIN_EXPONENT) & (e <= MAX_EXPONENT)
         return _split(y, jnp.where(regular, m, 0), jnp.where(regular, e, SEAL))
@@ -122,7 +130,7 @@ def _split_all(x: Any, slope: Any) -> Parts:
     return tuple(map(probed, parts, _real_parts(slope)))
 
 
-def _probe(x: Any, aval: Any, place: int) -> Any:
+def _probe(x: Operand, aval: Any, place: int) -> jax.Array:
     """That which an STensor carries, or for plain floats a new one, of about 1."""
     if isinstance(x, tuple):
         slopes = [ldexp(lax.stop_gradient(part.probe), part.probe_exponent) for part in x]
@@ -137,25 +145,25 @@ def _probe(x: Any, aval: Any, place: int) -> Any:
     return _of_parts(slopes, aval.dtype)
 
 
-def _values(program: ClosedJaxpr, operands: Any) -> list[Any]:
+def _values(program: ClosedJaxpr, operands: list[Operand]) -> list[jax.Array]:
     pairs = zip(operands, program.in_avals)
     return [join(x, aval.dtype) if isinstance(x, tuple) else x for x, aval in pairs]
 
 
-def _results(values: Any, slopes: Any) -> list[Any]:
+def _results(values: list[jax.Array], slopes: Sequence[jax.Array | None]) -> list[Operand]:
     return [_split_all(x, slope) if is_float(x) else x for x, slope in zip(values, slopes)]
 
 
 @functools.lru_cache(maxsize=512)
-def _primal(program: ClosedJaxpr, plain: bool, tree: Any, avals: Any) -> Any:
-    def function(operands: Any) -> list[Any]:
+def _primal(program: ClosedJaxpr, plain: bool, tree: PyTreeDef, avals: Any) -> _unlimited.Program:
+    def function(operands: list[Operand]) -> list[Operand]:
         values = jaxpr_as_fun(program)(*_values(program, operands))
         return values if plain else _results(values, [None] * len(values))
 
     return _unlimited.traced(function, jax.tree.unflatten(tree, avals))
 
 
-def _evaluate(program: ClosedJaxpr, plain: bool, operands: list[Any]) -> list[Any]:
+def _evaluate(program: ClosedJaxpr, plain: bool, operands: list[Operand]) -> list[Operand]:
     leaves, tree = jax.tree.flatten(operands)
     return _unlimited.bind(_primal(program, plain, tree, tuple(map(jax.typeof, leaves))), operands)
 
@@ -163,7 +171,7 @@ def _evaluate(program: ClosedJaxpr, plain: bool, operands: list[Any]) -> list[An
 _differentiable = jax.custom_jvp(_evaluate, nondiff_argnums=(0, 1))
 
 
-def apply(program: ClosedJaxpr, plain: bool, operands: list[Any]) -> list[Any]:
+def apply(program: ClosedJaxpr, plain: bool, operands: list[Operand]) -> list[Operand]:
     """Operands are arrays or `Parts`. Float results are `Parts`, unless they are to be `plain`."""
     if any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(operands)):
         return _differentiable(program, plain, operands)
@@ -188,7 +196,7 @@ def _moving(tangents: Any) -> dict[int, Any]:
 def _jvp(program: ClosedJaxpr, plain: bool, primals: Any, tangents: Any) -> Any:
     (operands,), moving, avals = primals, _moving(tangents[0]), program.in_avals
 
-    def lowbit_probed(operands: Any) -> list[Any]:
+    def lowbit_probed(operands: list[Operand]) -> list[Operand]:
         probes = {place: _probe(operands[place], avals[place], place) for place in moving}
         return _results(*_unlimited.pushed_forward(program, _values(program, operands), probes))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Union
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,14 @@ import numpy as np
 
 from lowbit.stable._numbers import Complex, Number, Real
 
-PRECISION = {
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
+NumpyDType = np.dtype[np.generic]
+Value = Union[Number, jax.Array]
+"""What a variable holds in a stabilized function. Floats are numbers, and the rest arrays."""
+
+PRECISION: dict[NumpyDType, NumpyDType] = {
     np.dtype(dtype): np.dtype(part)
     for dtype, part in [
         *((real, real) for real in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)),
@@ -21,18 +28,18 @@ PRECISION = {
 """The dtypes that an STensor can have, and that of each one's parts."""
 
 
-def is_float(x: Any) -> bool:
+def is_float(x: object) -> bool:
     """Of an array or an abstract one."""
     dtype = getattr(x, "dtype", None)
     return isinstance(dtype, np.dtype) and dtype in PRECISION
 
 
-def working(dtype: Any) -> Any:
+def working(dtype: NumpyDType) -> NumpyDType:
     return np.dtype(np.float64 if PRECISION[dtype] == np.float64 else np.float32)
 
 
-def to_plain(x: Number, dtype: Any) -> Any:
-    return x.plain().astype(dtype)
+def is_number(x: object) -> TypeIs[Number]:
+    return isinstance(x, (Real, Complex))
 
 
 jax.tree_util.register_pytree_node(

@@ -1,13 +1,14 @@
 """Primitives that take numbers apart and put them together. Only the interpreter runs them.
 
 They let a program with no limit on its exponents take and give ordinary arrays. The operands of
-each have one shape.
+each have one shape. ``frexp(ldexp(m, e) ** 2)`` takes 0.75 and 500, and gives 0.5625 and 1000: the
+numbers between them exist only in the interpreter.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -23,16 +24,16 @@ _channels_p = Primitive("lowbit_channels")
 _frexp_p.multiple_results = _channels_p.multiple_results = True
 
 
-def ldexp(x: Any, shift: Any) -> Any:
+def ldexp(x: jax.Array, shift: jax.Array) -> jax.Array:
     return _ldexp_p.bind(x, shift)
 
 
-def frexp(x: Any) -> list[Any]:
+def frexp(x: jax.Array) -> list[jax.Array]:
     """The mantissas and the exponents, as they are stored. Neither has a derivative."""
     return _frexp_p.bind(x)
 
 
-def channels(tangent: Any, first: Any, second: Any) -> list[Any]:
+def channels(tangent: jax.Array, first: jax.Array, second: jax.Array) -> list[jax.Array]:
     """Floats a and b with ``tangent = a * 2**first + b * 2**second``, of which b is zero.
 
     Each of their cotangents tells the whole of the true one, and the transpose reads whichever
@@ -41,11 +42,13 @@ def channels(tangent: Any, first: Any, second: Any) -> list[Any]:
     return _channels_p.bind(tangent, first, second)
 
 
-def _transpose_ldexp(cotangent: Any, x: Any, shift: Any) -> list[Any]:
+def _transpose_ldexp(cotangent: Any, _: object, shift: jax.Array) -> list[Any]:
     return [None if isinstance(cotangent, ad.Zero) else ldexp(cotangent, shift), None]
 
 
-def _transpose_channels(cotangents: Any, tangent: Any, first: Any, second: Any) -> list[Any]:
+def _transpose_channels(
+    cotangents: Any, _: object, first: jax.Array, second: jax.Array
+) -> list[Any]:
     a, b = map(ad.instantiate_zeros, cotangents)
     usable = jnp.isfinite(b) & (jnp.abs(b) >= jnp.finfo(b.dtype).tiny)
     mantissa = jnp.where(jnp.isfinite(a), a, jnp.where(usable, b, jnp.sign(a)))
@@ -68,12 +71,12 @@ def _batch(primitive: Primitive, operands: Any, axes: Any) -> Any:
     return results, [0] * len(results) if primitive.multiple_results else 0
 
 
-def _outside(*_: Any) -> Any:
+def _outside(*_: object) -> NoReturn:
     """Reached through a jitted function whose trace was kept from inside `stabilize`."""
     raise TypeError("jax.numpy takes an STensor only inside stabilize(fn): wrap the function")
 
 
-def _like(x: Any, dtype: Any = None) -> Any:
+def _like(x: jax.core.ShapedArray, dtype: str | None = None) -> jax.core.ShapedArray:
     return x.update(dtype=jnp.dtype(dtype or x.dtype), weak_type=False)
 
 

@@ -73,11 +73,11 @@ def _several(values: tuple[Any, ...]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def _norm(x: Any, p: Any = 2, axis: Any = None, keepdims: bool = False) -> Any:
+def _norm(x: jax.Array, p: Any = 2, axis: int | None = None, keepdims: bool = False) -> jax.Array:
     return jnp.linalg.vector_norm(x, ord=2 if p == "fro" else p, axis=axis, keepdims=keepdims)
 
 
-def _named(namespace: Any, names: str) -> dict[str, Any]:
+def _named(namespace: object, names: str) -> dict[str, Any]:
     return {name: getattr(namespace, name) for name in names.split()}
 
 
@@ -128,8 +128,8 @@ class _At:
     def __getitem__(self, index: Any) -> _At:
         return _At(self._array, index)
 
-    def _update(self, name: str, *values: Any, **options: Any) -> Any:
-        def update(x: Any, *values: Any) -> Any:
+    def _update(self, name: str, *values: object, **options: object) -> STensor:
+        def update(x: jax.Array, *values: jax.Array) -> jax.Array:
             return getattr(x.at[self._index], name)(*values, **options)
 
         return call(update, self._array, *(_exact(value, self._array) for value in values))

@@ -1,17 +1,35 @@
-"""JAX's primitives, on the table of rules."""
+"""JAX's primitives, on the shared rules.
+
+An adapter turns a primitive's parameters into a rule's arguments: ``reduce_sum[axes=(0,)]`` becomes
+``total(x, (0,))``, less the axis that `total` keeps. A primitive that only moves elements needs no
+rule, as it can run on the mantissas and again on the exponents.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
 import operator
+from collections.abc import Hashable, Sequence
 from typing import Any, Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
 
-from lowbit.jax_backend._stable._dtypes import working
-from lowbit.stable._numbers import Complex, Number, Real, concatenate, number, rearranged, where
+from lowbit.jax_backend import _internals
+from lowbit.jax_backend._stable._dtypes import PRECISION, NumpyDType, Value, is_number
+from lowbit.stable._numbers import (
+    Complex,
+    Number,
+    Real,
+    components,
+    concatenate,
+    number,
+    rearranged,
+    where,
+)
 from lowbit.stable._rules import (
     arithmetic,
     exponentials,
@@ -22,6 +40,7 @@ from lowbit.stable._rules import (
     scatters,
 )
 from lowbit.stable._rules.products import Window
+from lowbit.stable._rules.reductions import Combine
 from lowbit.stable._table import Function, pointwise_rules
 
 ADAPTERS: dict[str, Callable[..., Any]] = {}
@@ -32,13 +51,9 @@ NotImplemented asks for plain floats.
 """
 
 
-def is_number(x: Any) -> bool:
-    return isinstance(x, (Real, Complex))
-
-
 def _adapts(names: str, *, complex: bool = True) -> Callable[[Function], Function]:
     def enter(adapter: Function) -> Function:
-        def real_only(primitive: Any, *operands: Any, **params: Any) -> Any:
+        def real_only(primitive: Primitive, *operands: Value, **params: Any) -> Any:
             if any(isinstance(x, Complex) for x in operands):
                 return NotImplemented
             return adapter(primitive, *operands, **params)
@@ -49,13 +64,13 @@ def _adapts(names: str, *, complex: bool = True) -> Callable[[Function], Functio
     return enter
 
 
-def _alike(*operands: Any) -> list[Any]:
+def _alike(*operands: Value) -> list[Any]:
     """As numbers of one precision."""
     like = max(filter(is_number, operands), key=lambda x: x.real.mantissa.dtype.itemsize)
     return [number(x, like).astype(like.real.mantissa.dtype) for x in operands]
 
 
-def _pointwise(function: Callable[..., Any], _: Any, *operands: Any, **params: Any) -> Any:
+def _pointwise(function: Callable[..., Any], _: Primitive, *operands: Value, **params: Any) -> Any:
     return function(*_alike(*operands))
 
 
@@ -78,25 +93,27 @@ _adapts("device_put optimization_barrier")(lambda _, *operands, **params: list(o
 _adapts("lowbit_frexp")(lambda _, x: [Real(x.backend, (x := x.normal()).mantissa), x.exponent])
 
 
-@_adapts("lowbit_ldexp")
-def _ldexp(_: Any, x: Real, shift: Any) -> Real:
-    if x.exponent is None:
+def ldexp(x: Real, shift: jax.Array) -> Real:
+    """For shifts of any size and integer dtype, which must not wrap around in int32."""
+    if x.exponent is None and shift.dtype == jnp.int32:
         return x.new(x.mantissa, shift)
-    return x.shifted(shift.clip(1 - 2**30, 2**30))
+    limits = jnp.iinfo(shift.dtype)
+    low, high = max(limits.min, 1 - 2**30), min(limits.max, 2**30)
+    return x.shifted(jnp.clip(shift, low, high).astype(jnp.int32))
 
 
-_adapts("lowbit_channels")(lambda p, x, first, second: [_ldexp(p, x, -first), x.imag])
+_adapts("lowbit_ldexp")(lambda _, x, shift: ldexp(x, shift))
+_adapts("lowbit_channels")(lambda _, x, first, second: [ldexp(x, -first), x.imag])
 
 
 @_adapts("convert_element_type")
-def _convert(primitive: Any, x: Number, new_dtype: Any, **params: Any) -> Any:
+def _convert(primitive: Primitive, x: Number, new_dtype: NumpyDType, **params: Any) -> Value:
     if new_dtype == jnp.bool_:
         return order.not_equal(x, number(0, x))
-    try:
-        working(new_dtype)
-    except KeyError:  # Integers and narrow floats: all that is far out of range converts alike.
-        return primitive.bind(x.real.clamped(-100, 100), new_dtype=new_dtype, **params)
-    return x
+    if new_dtype in PRECISION:
+        return x
+    # Integers and narrow floats: all that is far out of range converts alike.
+    return primitive.bind(x.real.clamped(-100, 100), new_dtype=new_dtype, **params)
 
 
 @_adapts(
@@ -104,10 +121,10 @@ def _convert(primitive: Any, x: Number, new_dtype: Any, **params: Any) -> Any:
     "dynamic_slice dynamic_update_slice select_n pad sharding_constraint reshard pvary all_gather "
     "all_to_all"
 )
-def _moved(primitive: Any, *operands: Any, fills: bool = False, **params: Any) -> Any:
+def _moved(primitive: Primitive, *operands: Value, fills: bool = False, **params: Any) -> Any:
     """Runs the primitive on the mantissas, and again on the exponents."""
 
-    def move(*parts: Any) -> Any:
+    def move(*parts: jax.Array) -> Any:
         rest, own = iter(parts), params
         if "fill_value" in params and parts[0].dtype == jnp.int32:
             own = {**params, "fill_value": 0}
@@ -120,24 +137,25 @@ _adapts("ppermute")(functools.partial(_moved, fills=True))
 
 
 @_adapts("gather")
-def _gather(primitive: Any, x: Number, indices: Any, **params: Any) -> Any:
+def _gather(primitive: Primitive, x: Number, indices: jax.Array, **params: Any) -> Number:
     if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
         return _moved(primitive, x, indices, **params)
     value = params["fill_value"]
     fill = math.nan if value is None else complex(value)
     parts = [
         _moved(primitive, part, indices, fills=True, **{**params, "fill_value": filler})
-        for part, filler in ((x.real, fill.real), (x.imag, fill.imag))[: 1 + isinstance(x, Complex)]
+        for part, filler in zip(components(x), (fill.real, fill.imag))
     ]
     return Complex(*parts) if isinstance(x, Complex) else parts[0]
 
 
 @_adapts("scatter")
-def _scatter(primitive: Any, *operands: Any, **params: Any) -> Any:
-    return NotImplemented if params["update_jaxpr"] else _moved(primitive, *operands, **params)
+def _scatter(primitive: Primitive, *operands: Value, **params: Any) -> Any:
+    combines = _internals.scatter_combines(params)
+    return NotImplemented if combines else _moved(primitive, *operands, **params)
 
 
-def _accumulated(combine: Any, x: Number, places: Any, updates: Number) -> Any:
+def _accumulated(combine: Combine | None, x: Number, places: jax.Array, updates: Number) -> Number:
     """A place of `x.size` is none at all."""
     size = math.prod(x.shape)
     flat = concatenate([x.reshape((size,)), number(0, x).reshape((1,))], 0)
@@ -148,13 +166,18 @@ def _accumulated(combine: Any, x: Number, places: Any, updates: Number) -> Any:
     return found[:size].reshape(x.shape)
 
 
-def _places(x: Number) -> Any:
+def _places(x: Number) -> jax.Array:
     return jnp.arange(math.prod(x.shape), dtype=jnp.int32).reshape(x.shape)
 
 
 def _scattered(
-    combine: Any, _: Any, x: Number, indices: Any, updates: Number, **params: Any
-) -> Any:
+    combine: Combine | None,
+    _: Primitive,
+    x: Number,
+    indices: jax.Array,
+    updates: Number,
+    **params: Any,
+) -> Number:
     if 0 in (*x.shape, *updates.shape):
         return x
     dims = params["dimension_numbers"]
@@ -179,7 +202,9 @@ _adapts("scatter-max", complex=False)(functools.partial(_scattered, order.maximu
 _adapts("scatter-min", complex=False)(functools.partial(_scattered, order.minimum))
 
 
-def _reduced(rule: Callable[..., Any], _: Any, x: Number, axes: Any, **params: Any) -> Any:
+def _reduced(
+    rule: Callable[..., Any], _: Primitive, x: Number, axes: Sequence[int], **params: Any
+) -> Number:
     kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
     return rule(x, tuple(map(int, axes))).reshape(kept) if len(axes) else x
 
@@ -191,13 +216,15 @@ _adapts("reduce_min", complex=False)(functools.partial(_reduced, order.smallest)
 
 
 @_adapts("argmax argmin", complex=False)
-def _place(primitive: Any, x: Real, axes: Any, index_dtype: Any) -> Any:
+def _place(
+    primitive: Primitive, x: Real, axes: Sequence[int], index_dtype: NumpyDType
+) -> jax.Array:
     floats = order.contenders(x if primitive.name == "argmax" else -x, tuple(axes))[0]
     return lax.argmax(floats, axes[0], index_dtype)
 
 
 @_adapts("psum psum_invariant", complex=False)
-def _psum(primitive: Any, *operands: Any, axes: Any, **params: Any) -> Any:
+def _psum(primitive: Primitive, *operands: Any, axes: Sequence[Hashable], **params: Any) -> Any:
     if not all(map(is_number, operands)):
         return NotImplemented
     positional = [axis for axis in axes if isinstance(axis, int)]  # As vmap leaves them.
@@ -211,7 +238,9 @@ def _psum(primitive: Any, *operands: Any, axes: Any, **params: Any) -> Any:
     return sums if primitive.multiple_results else sums[0]
 
 
-def _cumulative(rule: Callable[..., Any], _: Any, x: Number, axis: int, reverse: bool) -> Any:
+def _cumulative(
+    rule: Callable[..., Any], _: Primitive, x: Number, axis: int, reverse: bool
+) -> Number:
     return rule(x.flip(axis), axis).flip(axis) if reverse else rule(x, axis)
 
 
@@ -221,7 +250,7 @@ _adapts("cumlogsumexp", complex=False)(functools.partial(_cumulative, reductions
 
 
 @_adapts("sort top_k cummax cummin reduce_window_max reduce_window_min", complex=False)
-def _ordered(primitive: Any, *operands: Any, **params: Any) -> Any:
+def _ordered(primitive: Primitive, *operands: Value, **params: Any) -> Any:
     """Each float result holds values of the operand in the same place."""
     ranks = [order.ranked([x]) if is_number(x) else ([x], None) for x in operands]
     results = primitive.bind(*(floats for (floats,), _ in ranks), **params)
@@ -238,47 +267,46 @@ def _windows(params: dict[str, Any]) -> list[Window]:
 
 
 @_adapts("reduce_window_sum")
-def _window_sum(_: Any, x: Number, **params: Any) -> Any:
+def _window_sum(_: Primitive, x: Number, **params: Any) -> Any:
     if 0 in x.shape or x.ndim == 0:
         return NotImplemented
     found = products.patches(x, _windows(params))
     return reductions.total(found, tuple(range(x.ndim, 2 * x.ndim))).reshape(found.shape[: x.ndim])
 
 
-def _winners(x: Real, params: dict[str, Any]) -> Any:
+def _winners(x: Real, params: dict[str, Any]) -> jax.Array:
     """The place in `x` of each window's first largest element, or first smallest."""
     windows, size = _windows(params), math.prod(x.shape)
     # The places pass through `patches` as the bits of normal floats.
     marks = Real(x.backend, lax.bitcast_convert_type(_places(x) + 2**23, jnp.float32))
     found = products.patches(marks, windows).mantissa
-    places = (
-        lax.bitcast_convert_type(found, jnp.int32).reshape((*found.shape[: x.ndim], -1)) - 2**23
-    )
-    values = (x if params["select_prim"] is lax.ge_p else -x).reshape((size,))[places.clip(0)]
+    bits = lax.bitcast_convert_type(found, jnp.int32)
+    places = bits.reshape((*found.shape[: x.ndim], -1)) - 2**23
+    values = (x if _internals.pool_takes_largest(params) else -x).reshape((size,))[places.clip(0)]
     best = order.contenders(where(places >= 0, values, -math.inf), (x.ndim,))[0].argmax(-1)
     chosen = jnp.take_along_axis(places, best[..., None], -1)[..., 0]
     return jnp.where(chosen >= 0, chosen, size)
 
 
 @_adapts("select_and_scatter_add", complex=False)
-def _pool_transposed(_: Any, source: Real, x: Real, **params: Any) -> Any:
+def _pool_transposed(_: Primitive, source: Real, x: Real, **params: Any) -> Number:
     zeros = Real(x.backend, jnp.zeros_like(x.mantissa))
     return _accumulated(None, zeros, _winners(x, params), source)
 
 
 @_adapts("select_and_gather_add", complex=False)
-def _pool_tangent(_: Any, tangent: Real, x: Real, **params: Any) -> Any:
+def _pool_tangent(_: Primitive, tangent: Real, x: Real, **params: Any) -> Number:
     places, size = _winners(x, params), math.prod(x.shape)
     return where(places < size, tangent.reshape((size,))[places.clip(0, size - 1)], 0)
 
 
 @_adapts("dot_general")
-def _dot(_: Any, a: Any, b: Any, dimension_numbers: Any, **params: Any) -> Any:
+def _dot(_: Primitive, a: Value, b: Value, dimension_numbers: Any, **params: Any) -> Number:
     return products.contract(*_alike(a, b), *dimension_numbers)
 
 
 @_adapts("conv_general_dilated")
-def _convolution(_: Any, x: Number, weight: Number, **params: Any) -> Any:
+def _convolution(_: Primitive, x: Number, weight: Number, **params: Any) -> Any:
     if 0 in (*x.shape, *weight.shape):
         return NotImplemented
     inputs, filters, outputs = params["dimension_numbers"]
@@ -295,12 +323,12 @@ def _convolution(_: Any, x: Number, weight: Number, **params: Any) -> Any:
 
 
 @_adapts("lu")
-def _lu(_: Any, a: Number) -> Any:
+def _lu(_: Primitive, a: Number) -> Any:
     return NotImplemented if 0 in a.shape else list(factorisations.lu(a))
 
 
 @_adapts("triangular_solve")
-def _triangular_solve(_: Any, a: Number, b: Number, left_side: bool, **flags: bool) -> Any:
+def _triangular_solve(_: Primitive, a: Number, b: Number, left_side: bool, **flags: bool) -> Number:
     if 0 in b.shape:
         return b
     flipped = flags["transpose_a"] == left_side
@@ -315,7 +343,7 @@ def _triangular_solve(_: Any, a: Number, b: Number, left_side: bool, **flags: bo
 
 
 @_adapts("qr svd eigh eig cholesky")
-def _factorised(primitive: Any, a: Number, **params: Any) -> Any:
+def _factorised(primitive: Primitive, a: Number, **params: Any) -> Any:
     if 0 in a.shape or params.get("pivoting"):
         return NotImplemented
     run = functools.partial(primitive.bind, **params)

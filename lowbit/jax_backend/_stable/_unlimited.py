@@ -2,43 +2,44 @@
 
 Its operands and results are ordinary arrays. JAX's transformations apply to the jaxpr as it was
 written, and only then is it interpreted, so derivatives have no limit either and the kernels need
-no rules of their own.
+no rules of their own. So the gradient of ``unlimited(f, x)`` is again one such call, of the jaxpr
+of ``jax.grad(f)``, and `vmap` of it one of ``jax.vmap(f)``.
 """
 
 from __future__ import annotations
 
 import functools
-from typing import Any, Callable
+from collections.abc import Sequence
+from typing import Any, Callable, NamedTuple
 
 import jax
 from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive, jaxpr_as_fun
 from jax.interpreters import ad, batching, mlir
+from jax.tree_util import PyTreeDef
 
 from lowbit import _native
+from lowbit.jax_backend import _internals
 from lowbit.jax_backend._stable._dtypes import is_float
-from lowbit.jax_backend._stable._interpreter import Interpreter
+from lowbit.jax_backend._stable._interpreter import evaluate
 
 unlimited_p = Primitive("lowbit_unlimited")
 unlimited_p.multiple_results = True
-# The interpreter expands the composite functions in the jaxpr, so JAX need not.
-setattr(unlimited_p, "is_high", lambda *_, **__: False)  # noqa: B010 - older JAX lacks it
+_internals.leave_composites_to(unlimited_p)
 
 
-def traced(function: Callable[..., Any], *operands: Any) -> tuple[ClosedJaxpr, list[Any], Any]:
-    """Its jaxpr; what it closes over, which become the first operands; the tree of its results."""
+class Program(NamedTuple):
+    jaxpr: ClosedJaxpr
+    consts: list[jax.Array]  # What the function closes over. They are the jaxpr's first operands.
+    results: PyTreeDef
+
+
+def traced(function: Callable[..., Any], *operands: Any) -> Program:
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*operands)
-    jaxpr = closed.jaxpr
-    opened = jaxpr.replace(
-        constvars=[],
-        invars=[*jaxpr.constvars, *jaxpr.invars],
-        debug_info=jaxpr.debug_info._replace(
-            arg_names=("",) * (len(jaxpr.constvars) + len(jaxpr.invars))
-        ),
-    )
-    return ClosedJaxpr(opened, ()), list(closed.consts), jax.tree.structure(shapes)
+    jaxpr = _internals.with_constants_as_arguments(closed)
+    return Program(jaxpr, list(closed.consts), jax.tree.structure(shapes))
 
 
-def bind(program: tuple[ClosedJaxpr, list[Any], Any], *operands: Any) -> Any:
+def bind(program: Program, *operands: Any) -> Any:
     jaxpr, consts, tree = program
     arrays = (*consts, *jax.tree.leaves(operands))
     return jax.tree.unflatten(tree, unlimited_p.bind(*arrays, jaxpr=jaxpr, native=_native.enabled))
@@ -52,40 +53,43 @@ def unlimited(function: Callable[..., Any], *operands: Any) -> Any:
 def _refuse_forward_custom_vjp(jaxpr: Jaxpr) -> None:
     """As JAX does. Only a probe can do without that derivative, and takes it for zero."""
     for equation in jaxpr.eqns:
-        if equation.primitive.name == "custom_lin":
+        if equation.primitive.name == _internals.CUSTOM_VJP_TANGENT:
             raise TypeError(
                 "a custom_vjp function has no forward-mode derivative: use jax.grad or jax.vjp"
             )
-        if equation.params.get("name") != "lowbit_probed":
-            for inner in jax.tree.leaves(list(equation.params.values())):
-                if isinstance(inner, (Jaxpr, ClosedJaxpr)):
-                    _refuse_forward_custom_vjp(getattr(inner, "jaxpr", inner))
+        if _internals.function_name(equation) != "lowbit_probed":
+            for inner in _internals.jaxprs_in(equation):
+                _refuse_forward_custom_vjp(inner)
 
 
 @unlimited_p.def_impl
-def _run(*arrays: Any, jaxpr: ClosedJaxpr, native: bool) -> Any:
+def _run(*arrays: jax.Array, jaxpr: ClosedJaxpr, native: bool) -> list[jax.Array]:
     _refuse_forward_custom_vjp(jaxpr.jaxpr)
     with jax.disable_jit(False):
-        return Interpreter(native, eager=True)(jaxpr, *arrays)
+        return evaluate(jaxpr, *arrays, eager=True)
 
 
-def _lower(context: Any, *operands: Any, jaxpr: ClosedJaxpr, native: bool) -> Any:
+def _lower(
+    context: mlir.LoweringRuleContext, *operands: Any, jaxpr: ClosedJaxpr, native: bool
+) -> Any:
     _refuse_forward_custom_vjp(jaxpr.jaxpr)
-    run = functools.partial(Interpreter(native, eager=False), jaxpr)
+    run = functools.partial(evaluate, jaxpr, eager=False)
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
 
-def partially(jaxpr: ClosedJaxpr, operands: Any, places: list[int]) -> Callable[..., list[Any]]:
+def partially(
+    jaxpr: ClosedJaxpr, operands: Sequence[Any], places: list[int]
+) -> Callable[..., list[Any]]:
     """As a function of the operands at `places` alone."""
 
-    def function(*chosen: Any) -> list[Any]:
+    def function(*chosen: jax.Array) -> list[Any]:
         given = dict(zip(places, chosen))
         return jaxpr_as_fun(jaxpr)(*(given.get(place, x) for place, x in enumerate(operands)))
 
     return function
 
 
-def pushed_forward(jaxpr: ClosedJaxpr, operands: Any, tangents: dict[int, Any]) -> Any:
+def pushed_forward(jaxpr: ClosedJaxpr, operands: Sequence[Any], tangents: dict[int, Any]) -> Any:
     """The results, and the tangents of those that are floats, for tangents by operand."""
     places = list(tangents)
     moving = [operands[place] for place in places]
@@ -103,15 +107,13 @@ def _jvp(primals: Any, tangents: Any, *, jaxpr: ClosedJaxpr, native: bool) -> An
 
 def _transpose(cotangents: Any, *operands: Any, jaxpr: ClosedJaxpr, native: bool) -> Any:
     places = [place for place, x in enumerate(operands) if ad.is_undefined_primal(x)]
-    shapes = [
-        jax.ShapeDtypeStruct(x.aval.shape, x.aval.dtype) for x in map(operands.__getitem__, places)
-    ]
+    shapes = [jax.ShapeDtypeStruct(operands[i].aval.shape, operands[i].aval.dtype) for i in places]
     given = {place: x for place, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
 
     def pulled_back(known: Any, given: Any) -> Any:
         function = partially(jaxpr, known, places)
 
-        def used(*chosen: Any) -> dict[int, Any]:
+        def used(*chosen: jax.Array) -> dict[int, Any]:
             results = function(*chosen)
             return {place: results[place] for place in given}
 

@@ -6,6 +6,7 @@ import functools
 import operator
 from typing import Any, Callable
 
+from lowbit._typing import Array
 from lowbit.stable._numbers import Complex, Number, Real, exponents, where
 from lowbit.stable._table import rule
 
@@ -46,7 +47,7 @@ def sqrt(x: Number) -> Any:
 
 
 @_rule("rsqrt", complex=True)
-def rsqrt(x: Number) -> Any:
+def rsqrt(x: Number) -> Number:
     return 1 / sqrt(x)
 
 
@@ -62,13 +63,13 @@ def hypot(a: Real, b: Real) -> Real:
     return abs(Complex(a, b))
 
 
-def signs(xp: Any, floats: Any) -> Any:
+def signs(xp: Any, floats: Array) -> Any:
     """As `xp.sign`, which torch.compile cannot trace for an array of no dimensions."""
     return xp.where(abs(floats) > 0, xp.copysign(xp.ones_like(floats), floats), floats)
 
 
 @_rule("sign sgn", complex=True)
-def sign(x: Number) -> Any:
+def sign(x: Number) -> Number:
     if isinstance(x, Real):
         return Real(x.backend, signs(x.xp, x.parts()[0]))
     size = abs(x)
@@ -82,7 +83,7 @@ def copysign(a: Real, b: Real) -> Real:
     return Real(a.backend, m, a.xp.broadcast_to(e, m.shape))
 
 
-def to_whole(function: Callable[[Any], Any], x: Real) -> Real:
+def to_whole(function: Callable[[Any], Array], x: Real) -> Real:
     x = x.normal()
     return where(x.exponent > 60, x, Real(x.backend, function(x.clamped(-4, 64))))
 

@@ -1,4 +1,9 @@
-"""Exponentials, logarithms, powers, and the functions that are built from them."""
+"""Exponentials, logarithms, powers, and the functions that are built from them.
+
+exp(1000) is 2**(1000 / ln 2) = 2**1442.695. The nearest whole number, 1443, becomes the exponent,
+and 2**-0.305 the mantissa. That product must be exact for the fraction to keep its digits, so it is
+made in float64, or else from pieces short enough to multiply without rounding.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +14,9 @@ from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any, Callable
 
-from lowbit.stable._numbers import Complex, Number, Real, number, where
-from lowbit.stable._portable import MAX_EXPONENT, Float
+from lowbit._typing import Array
+from lowbit.stable._numbers import Complex, Number, Operand, Real, number, where
+from lowbit.stable._portable import MAX_EXPONENT, Float, float_of
 from lowbit.stable._rules.arithmetic import angle, copysign, rsqrt, signs, sqrt
 from lowbit.stable._rules.order import maximum
 from lowbit.stable._table import rule
@@ -37,8 +43,8 @@ def _pieces(constant: Fraction, bits: int, count: int) -> tuple[float, ...]:
     return (float(head), *_pieces(constant - head, bits, count - 1))
 
 
-def _halves(x: Real, floats: Any) -> tuple[Any, Any]:
-    backend, kind = x.backend, Real(x.backend, floats).kind
+def _halves(x: Real, floats: Array) -> tuple[Any, Any]:
+    backend, kind = x.backend, float_of(floats)
     bits = backend.bitcast(floats, getattr(x.xp, kind.integer))
     mask = -1 << (kind.fraction_bits + 1 - _half_precision(kind))
     high = backend.bitcast(bits & mask, floats.dtype)
@@ -49,7 +55,7 @@ def _widened(x: Real) -> Real:
     return x.astype(x.backend._widest(x.mantissa))
 
 
-def _two_to_the_sum(like: Real, terms: Iterable[Any], factor: Any = 1.0) -> Real:
+def _two_to_the_sum(like: Real, terms: Iterable[Array], factor: Array | float = 1.0) -> Real:
     """`factor` * 2**sum(terms). Whole parts are added as integers, so no fraction is lost."""
     xp, whole, fraction = like.xp, 0, 0.0
     for term in terms:
@@ -73,12 +79,12 @@ def _exponential(x: Real, log2_base: Fraction) -> Real:
     return _two_to_the_sum(x, [h * piece for piece in pieces[::-1] for h in halves[::-1]], infinity)
 
 
-def _plainly(function: Callable[[Any], Any], x: Real) -> Real:
+def _plainly(function: Callable[[Any], Array], x: Real) -> Real:
     """For where `function` has no need of an exponent, or is flat."""
     return Real(x.backend, function(x.plain()))
 
 
-def _odd(function: Callable[[Any], Any], x: Real, slope: float = 1.0) -> Real:
+def _odd(function: Callable[[Any], Array], x: Real, slope: float = 1.0) -> Real:
     """For a function that is a straight line near zero."""
     x = x.normal()
     return where(x.exponent < -60, x if slope == 1 else x * slope, _plainly(function, x))
@@ -242,7 +248,7 @@ def _real_power(x: Real, y: Real) -> Real:
     return where(in_range, plain, result).astype(dtype)
 
 
-def _whole_power(x: Number, count: int) -> Any:
+def _whole_power(x: Number, count: int) -> Number:
     if count <= 0:
         return _whole_power(1 / x, -count) if count else number(1, x).broadcast_to(x.shape)
     if count == 1:
@@ -251,8 +257,7 @@ def _whole_power(x: Number, count: int) -> Any:
     return half * x if count % 2 else half
 
 
-@_rule("pow", complex=True, pointwise=False)
-def power(x: Number, y: Any) -> Any:
+def power(x: Number, y: Operand) -> Any:
     """`y` may be a Python scalar."""
     if isinstance(y, (int, float)):
         if abs(y) == 0.5:

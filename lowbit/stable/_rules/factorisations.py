@@ -1,22 +1,26 @@
-"""Elimination, which is exact in every entry's exponent, and the factorisations, which are not."""
+"""Elimination, which is exact in every entry's exponent, and the factorisations, which are not.
+
+`lu` does every step on numbers, so a matrix may hold 2**5000 beside 2**-5000. `qr` and its like
+take out powers of two that they can put back afterwards, here one for each column, and leave the
+rest to the framework's routine on plain floats.
+"""
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any, Callable
 
-from lowbit.stable._numbers import Complex, Number, concatenate, exponents, from_plain, where
+from lowbit._typing import Array
+from lowbit.stable._numbers import Complex, Number, Real, concatenate, exponents, from_plain, where
 from lowbit.stable._portable import MAX_EXPONENT, MIN_EXPONENT
 from lowbit.stable._rules.arithmetic import sign
 from lowbit.stable._rules.exponentials import log
 from lowbit.stable._rules.order import contenders
 from lowbit.stable._rules.products import matmul
 from lowbit.stable._rules.reductions import product
-from lowbit.stable._table import rule
 
-_exact = functools.partial(rule, "elimination", pointwise=False, complex=True)
-_scaled = functools.partial(rule, "factorisations", pointwise=False, complex=True)
+Factorise = Callable[[Any], Sequence[Array]]
+"""A framework's routine on plain floats."""
 
 _BLOCK = 64  # Larger problems are halved, which leaves most of the work to the matrix product.
 
@@ -25,22 +29,21 @@ def _is_zero(x: Number) -> Any:
     return exponents(x) < MIN_EXPONENT
 
 
-def _rows(x: Number, order: Any) -> Any:
+def _rows(x: Number, order: Array) -> Number:
     """Row `order[i]` of each matrix as its row `i`."""
     index = x.xp.broadcast_to(order[..., None], (*order.shape, x.shape[-1]))
     return x.map(lambda part: x.xp.take_along_axis(part, index, axis=-2))
 
 
-@_exact("lu")
-def lu(a: Number) -> tuple[Any, Any, Any]:
+def lu(a: Number) -> tuple[Number, Any, Any]:
     """With partial pivoting: both factors in one matrix, LAPACK's pivots from 0, the row order."""
     *batch, height, width = a.shape
     xp, backend, steps = a.xp, a.real.backend, min(height, width)
     if steps > _BLOCK:
         return _lu_by_halves(a, steps // 2)
-    rows, columns = (backend._arange(n, a.real.mantissa) for n in (height, width))
+    rows, columns = a.arange(height), a.arange(width)
 
-    def step(k: Any, state: tuple[Any, Any, Any]) -> tuple[Any, Any, Any]:
+    def step(k: int, state: tuple[Number, Any, Any]) -> tuple[Number, Any, Any]:
         a, pivots, order = state
         column = a[..., k]
         size = abs(column.real) + abs(column.imag) if isinstance(a, Complex) else abs(column)
@@ -60,7 +63,7 @@ def lu(a: Number) -> tuple[Any, Any, Any]:
     return backend._fold(steps, step, (a.normal(), order[..., :steps], order))
 
 
-def _lu_by_halves(a: Number, half: int) -> tuple[Any, Any, Any]:
+def _lu_by_halves(a: Number, half: int) -> tuple[Number, Any, Any]:
     xp = a.xp
     left, pivots, order = lu(a[..., :half])
     right = _rows(a[..., half:], order)
@@ -76,8 +79,7 @@ def _lu_by_halves(a: Number, half: int) -> tuple[Any, Any, Any]:
     )
 
 
-@_exact("solve_triangular")
-def solve_triangular(a: Number, b: Number, lower: bool, unit: bool) -> Any:
+def solve_triangular(a: Number, b: Number, lower: bool, unit: bool) -> Number:
     """x in a @ x = b, for operands with the same batch axes. It reads one triangle of `a`."""
     if not lower:
         return solve_triangular(a.flip(-2, -1), b.flip(-2), True, unit).flip(-2)
@@ -87,9 +89,9 @@ def solve_triangular(a: Number, b: Number, lower: bool, unit: bool) -> Any:
         top = solve_triangular(a[..., :half, :half], b[..., :half, :], True, unit)
         rest = b[..., half:, :] - matmul(a[..., half:, :half], top)
         return concatenate([top, solve_triangular(a[..., half:, half:], rest, True, unit)], -2)
-    rows = backend._arange(size, a.real.mantissa)[:, None]
+    rows = a.arange(size)[:, None]
 
-    def step(k: Any, x: Any) -> Any:
+    def step(k: int, x: Number) -> Number:
         row, column = x[..., k, :][..., None, :], a[..., k][..., None]
         if not unit:
             row = row / column[..., k, :][..., None, :]
@@ -99,8 +101,7 @@ def solve_triangular(a: Number, b: Number, lower: bool, unit: bool) -> Any:
     return backend._fold(size, step, start.normal())
 
 
-@_exact("solve inv")
-def solve_factored(factors: Number, order: Any, b: Number, transposed: bool = False) -> Any:
+def solve_factored(factors: Number, order: Array, b: Number, transposed: bool = False) -> Number:
     """x in a @ x = b, or in a.T @ x = b, given the `lu` of a."""
     if not transposed:
         halfway = solve_triangular(factors, _rows(b, order), lower=True, unit=True)
@@ -110,26 +111,24 @@ def solve_factored(factors: Number, order: Any, b: Number, transposed: bool = Fa
     return _rows(x, b.xp.argsort(order, axis=-1))
 
 
-def diagonal(a: Number) -> Any:
-    steps = a.real.backend._arange(min(a.shape[-2:]), a.real.mantissa)
+def diagonal(a: Number) -> Number:
+    steps = a.arange(min(a.shape[-2:]))
     return a[..., steps, steps]
 
 
-@_exact("det")
-def determinant(factors: Number, pivots: Any) -> Any:
+def determinant(factors: Number, pivots: Array) -> Number:
     entries = diagonal(factors)
-    swapped = pivots != factors.real.backend._arange(pivots.shape[-1], pivots)
+    swapped = pivots != factors.arange(pivots.shape[-1])
     return product(where(swapped, -entries, entries), (entries.ndim - 1,))[..., 0]
 
 
-@_exact("slogdet")
-def slogdet(factors: Number, pivots: Any) -> tuple[Any, Any]:
+def slogdet(factors: Number, pivots: Array) -> tuple[Number, Real]:
     value = determinant(factors, pivots)
     return sign(value), log(abs(value))
 
 
 def _on_floats(
-    factorise: Callable[[Any], Sequence[Any]], a: Number, down: Any, shifts: Sequence[Any]
+    factorise: Factorise, a: Number, down: Array, shifts: Sequence[Array | None]
 ) -> list[Any]:
     """Factorises a / 2**down, and multiplies each result that has a shift by two to it."""
     backend, dtype = a.real.backend, a.real.mantissa.dtype
@@ -151,31 +150,26 @@ def _scale(a: Number, axes: tuple[int, ...]) -> Any:
     return xp.where(top < MIN_EXPONENT, 0, top)
 
 
-@_scaled("qr")
-def qr(factorise: Callable[[Any], Sequence[Any]], a: Number) -> list[Any]:
+def qr(factorise: Factorise, a: Number) -> list[Any]:
     """Each column has a scale of its own, which passes to that column of R."""
     down = _scale(a, (-2,))
     return _on_floats(factorise, a, down, [None, down])
 
 
-@_scaled("svd eigh eig")
-def spectral(
-    factorise: Callable[[Any], Sequence[Any]], a: Number, values: int, count: int
-) -> list[Any]:
+def spectral(factorise: Factorise, a: Number, values: int, count: int) -> list[Any]:
     """Each matrix has one scale, which passes to result number `values` of `count`."""
     down = _scale(a, (-2, -1))
     shifts = [down[..., 0] if place == values else None for place in range(count)]
     return _on_floats(factorise, a, down, shifts)
 
 
-@_scaled("cholesky")
-def cholesky(factorise: Callable[[Any], Sequence[Any]], a: Number, upper: bool) -> list[Any]:
+def cholesky(factorise: Factorise, a: Number, upper: bool) -> list[Any]:
     """The diagonal is scaled to about 1, from both sides."""
     half = _scale(diagonal(a)[..., None], (-1,)) >> 1
     return _on_floats(factorise, a, half + half.mT, [half.mT if upper else half])
 
 
-def triangle(a: Number, upper: bool) -> Any:
+def triangle(a: Number, upper: bool) -> Number:
     """With zeros in the half that a symmetric factorisation does not read."""
-    steps = a.real.backend._arange(a.shape[-1], a.real.mantissa)
+    steps = a.arange(a.shape[-1])
     return where(steps[:, None] <= steps if upper else steps[:, None] >= steps, a, 0)

@@ -8,6 +8,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Callable
 
+from lowbit._typing import Array
 from lowbit.stable._numbers import Complex, Number, Real, concatenate, where
 from lowbit.stable._portable import OVERFLOW_EXPONENT, ZERO_EXPONENT
 from lowbit.stable._table import rule
@@ -64,26 +65,23 @@ def contenders(x: Real, axes: tuple[int, ...]) -> tuple[Any, Any]:
     return xp.where((key == top) | xp.isnan(m), m, -math.inf), abs(top) + ZERO_EXPONENT
 
 
-@_rule("max", pointwise=False)
 def largest(x: Real, axes: tuple[int, ...]) -> Real:
     """Keeps `axes`, with size 1."""
     floats, exponent = contenders(x, axes)
     return x.new(x.xp.max(floats, axis=axes, keepdims=True), exponent)
 
 
-@_rule("min", pointwise=False)
 def smallest(x: Real, axes: tuple[int, ...]) -> Real:
     return -largest(-x, axes)
 
 
-@_rule("sort topk median cummax cummin max_pool searchsorted unique", pointwise=False)
-def ranked(operands: Sequence[Real]) -> tuple[list[Any], Callable[[Any], Real]]:
+def ranked(operands: Sequence[Real]) -> tuple[list[Any], Callable[[Array], Real]]:
     """Floats in the same order as the numbers, and a function that turns them back.
 
     Any operation that only compares and selects can then run as it is. Zeros, infinities and NaN
     stand for themselves, and any other number for the rank of its magnitude, with its sign.
     """
-    flat = concatenate([x.reshape((math.prod(x.shape),)) for x in operands], 0)
+    flat = concatenate([x.reshape((math.prod(x.shape),)) for x in operands], 0).real
     xp, backend, (m, e) = flat.xp, flat.backend, flat.parts()
     if m.shape[0] == 0:
         return [x.mantissa for x in operands], lambda floats: Real(backend, floats)
@@ -99,7 +97,7 @@ def ranked(operands: Sequence[Real]) -> tuple[list[Any], Callable[[Any], Real]]:
     stand_ins = xp.copysign(backend.bitcast(ranks + first, m.dtype), m)
     stand_ins = xp.where((m == 0) | ~xp.isfinite(m), m, stand_ins)
 
-    def restore(floats: Any) -> Real:
+    def restore(floats: Array) -> Real:
         found = table[(backend.bitcast(abs(floats), integer) - first).clip(0, len(m) - 1)]
         itself = (floats == 0) | ~xp.isfinite(floats)
         return flat.new(

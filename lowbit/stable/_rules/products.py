@@ -2,19 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lowbit.stable._numbers import Complex, Number, Real, number, where
-from lowbit.stable._table import rule
-
-_rule = functools.partial(rule, "contractions", pointwise=False, complex=True)
 
 
-@_rule("matmul einsum tensordot kron matrix_power trace")
-def matmul(a: Number, b: Number) -> Any:
+def matmul(a: Number, b: Number) -> Number:
     """Of matrices, or of stacks of them that have the same batch axes."""
     *batch, rows, depth = a.shape
     if a.ndim < 2 or b.shape[:-1] != (*batch, depth):
@@ -31,10 +26,10 @@ def matmul(a: Number, b: Number) -> Any:
 
 def contract(
     a: Number, b: Number, summed: Sequence[Sequence[int]], batch: Sequence[Sequence[int]]
-) -> Any:
+) -> Number:
     """The result's axes are those of the batch, then the others of `a`, then those of `b`."""
 
-    def grouped(x: Number, side: int) -> tuple[Any, list[int]]:
+    def grouped(x: Number, side: int) -> tuple[Number, list[int]]:
         free = [axis for axis in range(x.ndim) if axis not in (*summed[side], *batch[side])]
         groups = [batch[0], free, summed[0]] if side == 0 else [batch[1], summed[1], free]
         sizes = [math.prod(x.shape[axis] for axis in group) for group in groups]
@@ -55,7 +50,7 @@ class Window(NamedTuple):
     spacing: int = 1
 
 
-def patches(x: Number, windows: Sequence[Window]) -> Any:
+def patches(x: Number, windows: Sequence[Window]) -> Number:
     """Replaces the last axes by those of the window's places, and then those within it.
 
     Plain floats stay plain.
@@ -66,19 +61,18 @@ def patches(x: Number, windows: Sequence[Window]) -> Any:
         length, (before, after) = x.shape[axis], window.padding
         extent = max(0, (length - 1) * window.spacing + 1) + before + after
         count = max(0, (extent - (window.size - 1) * window.dilation - 1) // window.stride + 1)
-        starts, steps = (x.real.backend._arange(n, x.real.mantissa) for n in (count, window.size))
+        starts, steps = x.arange(count), x.arange(window.size)
         places = starts[:, None] * window.stride + steps * window.dilation - before
         index = places // window.spacing
         x = x[(slice(None),) * axis + (index.clip(0, length - 1),)]
         if window.spacing > 1 or before > 0 or after > 0:
             inside = (places % window.spacing == 0) & (index >= 0) & (index < length)
             inside = inside.reshape((count, window.size) + (1,) * (x.ndim - axis - 2))
-            x = where(inside, x, number(x.real.backend._arange(1, starts), x))
+            x = where(inside, x, number(x.arange(1), x))
     return x.permute([*range(first), *range(first, x.ndim, 2), *range(first + 1, x.ndim, 2)])
 
 
-@_rule("convolution")
-def convolve(x: Number, weight: Number, windows: Sequence[Window], groups: int) -> Any:
+def convolve(x: Number, weight: Number, windows: Sequence[Window], groups: int) -> Number:
     """`x` is (batch, channel, ...) and `weight` is (output, channel of its group, ...)."""
     found, rank = patches(x, windows), len(windows)
     found = found.reshape((x.shape[0], groups, x.shape[1] // groups, *found.shape[2:]))

@@ -11,9 +11,6 @@ from lowbit.stable._numbers import Complex, Number, Real, concatenate, rearrange
 from lowbit.stable._rules.arithmetic import largest_exponent, sqrt
 from lowbit.stable._rules.exponentials import exp, log, logaddexp, power
 from lowbit.stable._rules.order import largest, smallest
-from lowbit.stable._table import rule
-
-_rule = functools.partial(rule, "reductions", pointwise=False)
 
 Axes = tuple[int, ...]
 Combine = Callable[[Any, Any], Any]
@@ -33,7 +30,6 @@ def _filled(x: Number, axes: Axes, value: float) -> Real:
     return Real(backend, x.xp.full(tuple(_kept(x, axes)), value, dtype=like.dtype, device=device))
 
 
-@_rule("sum", complex=True)
 def total(x: Number, axes: Axes) -> Any:
     if isinstance(x, Complex):
         return Complex(total(x.real, axes), total(x.imag, axes))
@@ -44,18 +40,15 @@ def total(x: Number, axes: Axes) -> Any:
     return x.new(x.xp.sum(x.plain(top), axis=axes, keepdims=True), top)
 
 
-@_rule("mean", complex=True)
-def mean(x: Number, axes: Axes) -> Any:
+def mean(x: Number, axes: Axes) -> Number:
     return total(x, axes) / count(x, axes)
 
 
-@_rule("var std", complex=True)
 def variance(x: Number, axes: Axes, correction: float) -> Real:
     return total((x - mean(x, axes)).squared_size(), axes) / max(0, count(x, axes) - correction)
 
 
-@_rule("prod", complex=True)
-def product(x: Number, axes: Axes) -> Any:
+def product(x: Number, axes: Axes) -> Number:
     size, shape = count(x, axes), _kept(x, axes)
     if size == 0:
         return _filled(x, axes, 1)
@@ -68,7 +61,7 @@ def product(x: Number, axes: Axes) -> Any:
     return x.reshape(shape)
 
 
-def _running(combine: Combine, x: Number) -> Any:
+def _running(combine: Combine, x: Number) -> Number:
     """Along the first axis: of the pairs first, so that the work is linear in its length."""
     size = x.shape[0]
     if size < 2:
@@ -80,16 +73,15 @@ def _running(combine: Combine, x: Number) -> Any:
     return concatenate([woven, even[-1:]], 0) if size % 2 else woven
 
 
-def _cumulative(combine: Combine, x: Number, axis: int) -> Any:
+def _cumulative(combine: Combine, x: Number, axis: int) -> Number:
     return _running(combine, x.moveaxis(axis, 0)).moveaxis(0, axis) if x.ndim else x
 
 
-cumsum = _rule("cumsum", complex=True)(functools.partial(_cumulative, operator.add))
-cumprod = _rule("cumprod", complex=True)(functools.partial(_cumulative, operator.mul))
-logcumsumexp = _rule("logcumsumexp")(functools.partial(_cumulative, logaddexp))
+cumsum = functools.partial(_cumulative, operator.add)
+cumprod = functools.partial(_cumulative, operator.mul)
+logcumsumexp = functools.partial(_cumulative, logaddexp)
 
 
-@_rule("norm", complex=True)
 def norm(x: Number, axes: Axes, order: float) -> Real:
     if count(x, axes) == 0:
         return _filled(x, axes, 0)
@@ -107,7 +99,6 @@ def norm(x: Number, axes: Axes, order: float) -> Real:
     return where(regular, scale * power(total(power(size / scale, order), axes), 1 / order), scale)
 
 
-@_rule("logsumexp")
 def logsumexp(x: Real, axes: Axes) -> Real:
     if count(x, axes) == 0:
         return _filled(x, axes, -math.inf)
@@ -115,7 +106,6 @@ def logsumexp(x: Real, axes: Axes) -> Real:
     return where(x.xp.isfinite(top.mantissa), top + log(total(exp(x - top), axes)), top)
 
 
-@_rule("softmax")
 def softmax(x: Real, axes: Axes) -> Real:
     if count(x, axes) == 0:
         return x
@@ -123,7 +113,6 @@ def softmax(x: Real, axes: Axes) -> Real:
     return weights / total(weights, axes)
 
 
-@_rule("log_softmax")
 def log_softmax(x: Real, axes: Axes) -> Real:
     if count(x, axes) == 0:
         return x
