@@ -13,7 +13,6 @@ from lowbit._arguments import kind_of
 from lowbit.checkpoints import _configs, _files, _layouts, _source
 from lowbit.checkpoints._errors import CheckpointError, some
 from lowbit.checkpoints._safetensors import Stored, numpy_dtype, read_header
-from lowbit.checkpoints._weights import Weight
 
 
 class Model:
@@ -30,34 +29,23 @@ class Model:
         self.metadata: dict[str, str] = {}
         self.stored: dict[str, Stored] = {}
         for shard in self.source.shards:
-            self._add(shard)
+            tensors, metadata = read_header(self.source.folder / shard)
+            self.metadata.update(metadata)
+            for new in tensors:
+                if (first := self.stored.setdefault(new.name, new)) is not new:
+                    raise CheckpointError(f"{new.name} is in both {first.path} and {new.path}")
         if missing := [name for name in self.source.listed if name not in self.stored]:
             raise CheckpointError(
                 f"{self.name}: {self.source.index_file} lists {some(missing)}, which no shard holds"
             )
 
-        markers = [
-            each
-            for name, each in self.stored.items()
-            if _layouts.split(name)[1] == _layouts.COMFY_MARKER
-        ]
-        _configs.check_comfy_formats(markers, self.metadata, self.name)
+        _configs.check_comfy_formats(self.stored.values(), self.metadata, self.name)
         declared = _configs.declared(self.config, self.metadata, self.name)
-        is_gpt_oss = "gpt_oss" in _configs.model_types(self.config)
         try:
-            self.weights, self.activation_scales = _layouts.find_weights(
-                self.stored, declared, self.source.is_partial, is_gpt_oss
-            )
+            found = _layouts.find_weights(self.stored, declared, self.source.is_partial)
+            self.weights, self.activation_scales = found
         except CheckpointError as error:
             raise CheckpointError(f"{self.name}: {error}") from None
-
-    def _add(self, shard: str) -> None:
-        tensors, metadata = read_header(self.source.folder / shard)
-        self.metadata.update(metadata)
-        for tensor in tensors:
-            first = self.stored.setdefault(tensor.name, tensor)
-            if first is not tensor:
-                raise CheckpointError(f"{tensor.name} is in both {first.path} and {tensor.path}")
 
 
 class Checkpoint(Mapping[str, NDArray[Any]]):
@@ -85,7 +73,7 @@ class Checkpoint(Mapping[str, NDArray[Any]]):
     def __init__(self, source: str | os.PathLike[str], *, revision: str | None = None) -> None:
         model = Model(source, revision)
         self._name = model.name
-        self._weights: dict[str, Weight] = {weight.name: weight for weight in model.weights}
+        self._weights = {weight.name: weight for weight in model.weights}
 
     def __getitem__(self, name: str) -> NDArray[Any]:
         weight = self._weights[name]

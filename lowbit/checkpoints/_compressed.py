@@ -21,12 +21,8 @@ from lowbit.overflow._text import counted
 from lowbit.quantization import Scheme
 from lowbit.quantization._plan import codes_shape, scales_shape
 
-_MX: JsonObject = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
-_NV: JsonObject = {
-    "strategy": "tensor_group",
-    "group_size": 16,
-    "scale_dtype": "torch.float8_e4m3fn",
-}
+_MX = {"strategy": "group", "group_size": 32, "scale_dtype": "torch.uint8"}
+_NV = {"strategy": "tensor_group", "group_size": 16, "scale_dtype": "torch.float8_e4m3fn"}
 FORMATS: dict[str, tuple[str, JsonObject]] = {
     "fp8": ("float-quantized", {"strategy": "tensor"}),
     "fp8_row": ("float-quantized", {"strategy": "channel"}),
@@ -58,17 +54,13 @@ _CONV1D_TYPES = ("gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp
 def entries(weight: Weight, scheme: Scheme) -> list[Entry]:
     """The codes, the scales and any global scale."""
     name, shape = weight.name, weight.shape
-    parts = [
-        Entry(name, "float8_e4m3fn", shape)
-        if scheme.element.bits == 8
-        else Entry(f"{name}_packed", "uint8", codes_shape(scheme, shape)),
-        Entry(
-            f"{name}_scale", _SCALE_DTYPES[scheme.scale.name], scales_shape(scheme, shape) or (1,)
-        ),
+    codes = Entry(f"{name}_packed", "uint8", codes_shape(scheme, shape))
+    grid = scales_shape(scheme, shape) or (1,)
+    return [
+        Entry(name, "float8_e4m3fn", shape) if scheme.element.bits == 8 else codes,
+        Entry(f"{name}_scale", _SCALE_DTYPES[scheme.scale.name], grid),
+        *([Entry(f"{name}_global_scale", "float32", (1,))] if scheme.global_scale else []),
     ]
-    return (
-        [*parts, Entry(f"{name}_global_scale", "float32", (1,))] if scheme.global_scale else parts
-    )
 
 
 def quantization_config(model: Model, scheme: Scheme, chosen: Sequence[Weight]) -> JsonObject:
@@ -87,12 +79,8 @@ def quantization_config(model: Model, scheme: Scheme, chosen: Sequence[Weight]) 
     special = [_layer(each) for each in chosen if _selection.named_role(each.name) == "embedding"]
     targets = ["Linear", *(["Conv1D"] if _has_conv1d(model) else [])]
     targets += sorted({_ending_in(_ends(layer)[0]) for layer in special})
-    weights = {
-        "num_bits": scheme.element.bits,
-        "type": "float",
-        "symmetric": True,
-        "dynamic": False,
-    }
+    bits = scheme.element.bits
+    weights = {"num_bits": bits, "type": "float", "symmetric": True, "dynamic": False}
     group = {
         "targets": targets,
         "weights": {**weights, **arguments},

@@ -15,14 +15,16 @@ from lowbit.checkpoints._safetensors import Stored
 # {"version": 1, "quantization_config": ...}. Files in the wild hold it: a change is a new version.
 _OWN_KEY = "lowbit"
 _OWN_VERSION = 1
+COMFY_MARKER = "comfy_quant"  # A tensor of JSON, beside a layer's weight.
 _COMFY_KEY = "_quantization_metadata"
 _CONFIG_KEYS = ("quantization_config", "compression_config")
 _METHODS = ("compressed-tensors", "fp8", "mxfp8", "fbgemm_fp8", "mxfp4", "modelopt")
 
 
 class Declared(NamedTuple):
-    """`blocks` are the block shapes that a config names."""
+    """What a config says. `blocks` are the block shapes that it names."""
 
+    model_types: list[str]
     is_quantized: bool
     blocks: list[tuple[int, int]]
     is_weights_only: bool = False
@@ -31,7 +33,7 @@ class Declared(NamedTuple):
 def declared(config: JsonObject, metadata: Mapping[str, str], where: str) -> Declared:
     found = _quantization_config(config, metadata, where)
     if found is None:
-        return Declared(False, [])
+        return Declared(model_types(config), False, [])
     what = f"the quantization_config of {where}"
     if not isinstance(found, dict):
         raise CheckpointError(f"{what} must be an object, got {brief(found)}")
@@ -56,7 +58,7 @@ def declared(config: JsonObject, metadata: Mapping[str, str], where: str) -> Dec
         size = weights.get("group_size")
         blocks += [weights.get("block_structure"), None if size in (None, -1) else [1, size]]
     shapes = {_block(block, what) for block in blocks if block is not None}
-    return Declared(True, sorted(shapes), is_weights_only)
+    return Declared(model_types(config), True, sorted(shapes), is_weights_only)
 
 
 def _quantization_config(config: JsonObject, metadata: Mapping[str, str], where: str) -> object:
@@ -89,7 +91,7 @@ def _block(block: object, what: str) -> tuple[int, int]:
         block = [int(s) if s.isdecimal() and len(s) < 10 else s for s in block.split("x")]
     if isinstance(block, list):  # Some editors write 128.0.
         block = [int(s) if isinstance(s, float) and s.is_integer() else s for s in block]
-    if not isinstance(block, list) or len(block) != 2 or not all(map(_files.is_size, block)):
+    if not isinstance(block, list) or not _files.are_sizes(block, [2]):
         raise CheckpointError(
             f"{what} has the impossible block size {brief(block)}: it takes two whole numbers"
         )
@@ -98,15 +100,15 @@ def _block(block: object, what: str) -> tuple[int, int]:
     return block[0], block[1]
 
 
-def check_comfy_formats(markers: Iterable[Stored], metadata: Mapping[str, str], where: str) -> None:
+def check_comfy_formats(tensors: Iterable[Stored], metadata: Mapping[str, str], where: str) -> None:
     """ComfyUI's block formats have ModelOpt's names, with scales and nibbles in another order."""
     layers: list[object] = []
     if _COMFY_KEY in metadata:
         what = f"{_COMFY_KEY} in {where}"
         parsed = _files.parse_json(metadata[_COMFY_KEY].encode(), what)
         layers += _section(parsed, "layers", what).values()
-    for marker in markers:
-        text = marker.read_bytes(0, min(marker.nbytes, 2**16)).tobytes()
+    for marker in (each for each in tensors if each.name.rpartition(".")[2] == COMFY_MARKER):
+        text = marker.read_bytes(0, 2**16).tobytes()
         layers.append(_files.parse_json(text, f"{marker.name} in {where}"))
     for layer in layers:
         fmt = layer.get("format") if isinstance(layer, dict) else layer

@@ -14,28 +14,21 @@ from typing import Callable, NamedTuple
 from lowbit._arguments import as_bool, as_uint64, kind_of
 from lowbit.checkpoints import _compressed, _staging
 from lowbit.checkpoints._checkpoint import Model
-from lowbit.checkpoints._errors import (
-    CheckpointError,
-    CheckpointWarning,
-    DoesNotFitError,
-    one_line,
-    size_text,
-    some,
-)
+from lowbit.checkpoints._errors import CheckpointError, CheckpointWarning, one_line, size_text, some
 from lowbit.checkpoints._plan import ConversionPlan
-from lowbit.checkpoints._progress import Meter
 from lowbit.checkpoints._recoding import Recoder
 from lowbit.checkpoints._selection import Patterns
 from lowbit.checkpoints._source import SUFFIX
+from lowbit.checkpoints._weights import Meter
 from lowbit.formats import _BY_NAME, Format, FormatLike, _name_of
 from lowbit.overflow._text import counted
-from lowbit.quantization import Scheme, as_scheme
-from lowbit.quantization._scheme import SchemeLike
+from lowbit.quantization import Scheme
+from lowbit.quantization._scheme import NAMED_SCHEMES, SchemeLike
 from lowbit.rounding import _checks
 
 DTYPES = ("bf16", "fp16", "fp32")
 TARGETS = (*_compressed.FORMATS, *DTYPES)
-_MOST_NAMED = 12
+_NAMED: dict[str, Scheme | Format] = {**_BY_NAME, **NAMED_SCHEMES}
 
 
 class TensorChange(NamedTuple):
@@ -163,13 +156,13 @@ def convert(
     _check_scale_rule(scale_rule, target)
     force, dry_run = as_bool("force", force), as_bool("dry_run", dry_run)
     recoder = Recoder(Meter(progress), rounding, as_uint64("seed", seed), scale_rule, saturate)
-    patterns = Patterns("skip", skip), Patterns("include", include)
-    if patterns[1] and not isinstance(target, Scheme):
+    skipped, included = Patterns("skip", skip), Patterns("include", include)
+    if included and not isinstance(target, Scheme):
         raise ValueError(f"include is for a scheme, and {target} is for every float: leave it out")
     is_file = path.suffix.lower() == SUFFIX
 
     model = Model(source, revision, whole=not is_file)
-    plan = ConversionPlan(model, target, *patterns, is_file)
+    plan = ConversionPlan(model, target, skipped, included, is_file)
     plan.check_rounding(rounding)
     place = _staging.check_destination(path, plan.sources, is_file, force)
     if model.source.would_be_hidden_by(place):
@@ -178,17 +171,10 @@ def convert(
     if not dry_run:
         with _staging.staged(place, plan.nbytes, force) as new:
             plan.write(new, recoder)
-            _refuse_damage(recoder, plan)
-            notes += _warn(_findings(recoder, plan))
+            notes += _warn(recoder.findings(plan.cast_format))
     changes = [
-        TensorChange(
-            job.weight.name,
-            job.weight.shape,
-            job.weight.storage,
-            job.entries[0].dtype if job.scheme is None else job.scheme.name,
-            plan.reasons.get(job.weight.name),
-        )
-        for job in plan.jobs
+        TensorChange(weight.name, weight.shape, weight.storage, job.storage, job.reason)
+        for weight, job in zip(model.weights, plan.jobs)
     ]
     return Conversion(
         dest=path,
@@ -204,13 +190,10 @@ def convert(
 
 
 def _target(to: object) -> Scheme | Format:
-    for scheme in map(as_scheme, _compressed.FORMATS):
-        if _name_of(to) == scheme.name or (isinstance(to, Scheme) and to == scheme):
-            return scheme
-    fmt = to if isinstance(to, Format) else _BY_NAME.get(_name_of(to) or "")
-    for name in DTYPES:
-        if fmt == _BY_NAME[name]:
-            return _BY_NAME[name]
+    named = to if isinstance(to, (Scheme, Format)) else _NAMED.get(_name_of(to) or "")
+    for name in TARGETS:
+        if named == _NAMED[name]:
+            return _NAMED[name]
     raise ValueError(f"to must be one of {', '.join(TARGETS)}, got {to!r}")
 
 
@@ -234,37 +217,3 @@ def _warn(notes: Sequence[str]) -> list[str]:
     for line in lines:
         warnings.warn(line, CheckpointWarning, stacklevel=3)
     return lines
-
-
-def _overflowing(recoder: Recoder, plan: ConversionPlan) -> tuple[list[str], str]:
-    names = sorted(recoder.overflowing, key=recoder.overflowing.__getitem__, reverse=True)
-    shown = some([f"{name} ({recoder.overflowing[name]:.5g})" for name in names], _MOST_NAMED)
-    fmt = plan.cast_format
-    return names, f"{counted(len(names), 'tensor')} would overflow {fmt} ({fmt.max:.5g}): {shown}"
-
-
-def _refuse_damage(recoder: Recoder, plan: ConversionPlan) -> None:
-    if names := recoder.unscalable:
-        raise DoesNotFitError(
-            f"NaN or inf in {counted(len(names), 'tensor')} would spread over whole blocks: "
-            f"{some(names, _MOST_NAMED)}; nothing was written: leave them alone with --skip",
-            names,
-        )
-    if recoder.has_failed:
-        names, text = _overflowing(recoder, plan)
-        raise DoesNotFitError(
-            f"{text}; nothing was written: choose a wider dtype, leave them alone with --skip, or "
-            "clamp them with --saturate",
-            names,
-        )
-
-
-def _findings(recoder: Recoder, plan: ConversionPlan) -> list[str]:
-    notes = [f"{_overflowing(recoder, plan)[1]}; they are clamped"] if recoder.overflowing else []
-    for names, what in (
-        (recoder.not_finite, "the source has NaN or inf"),
-        (recoder.vanishing, f"most values are too small for {plan.cast_format}, and become zero,"),
-    ):
-        if names:
-            notes.append(f"{what} in {counted(len(names), 'tensor')}: {some(names, _MOST_NAMED)}")
-    return notes

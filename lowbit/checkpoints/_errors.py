@@ -9,6 +9,8 @@ from lowbit.overflow._text import counted, printable
 
 _LONGEST = 2000
 
+brief = reprlib.repr  # A value from a file, in a few characters however large or deep it is.
+
 
 class CheckpointError(ValueError):
     """A checkpoint can't be read, or can't be written as asked. The message is one printable line.
@@ -62,14 +64,13 @@ def one_line(message: str) -> str:
     return printable(message)
 
 
-def brief(value: object) -> str:
-    """A value from a file, in a few characters however large or deep it is."""
-    return reprlib.repr(value)
-
-
 def some(names: Sequence[str], most: int = 3) -> str:
     rest = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + rest
+
+
+def tensors_named(names: Sequence[str], most: int = 3) -> str:
+    return f"{counted(len(names), 'tensor')}: {some(names, most)}"
 
 
 def size_text(nbytes: int) -> str:

@@ -7,7 +7,7 @@ import json
 import os
 import stat
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -27,12 +27,9 @@ def reading(path: Path) -> Iterator[io.BufferedReader]:
         with open(path, "rb") as file:
             yield file
     except OSError as error:
-        reason = "it is a broken link" if is_broken_link(path) else error.strerror
+        is_broken = os.path.islink(path) and not os.path.exists(path)
+        reason = "it is a broken link" if is_broken else error.strerror
         raise CheckpointError(f"{path} can't be read: {reason}") from error
-
-
-def is_broken_link(path: Path) -> bool:
-    return os.path.islink(path) and not os.path.exists(path)
 
 
 def refuse_placeholder(path: Path, start: bytes) -> None:
@@ -87,10 +84,12 @@ def parse_json(
     return value
 
 
-def is_text(value: object) -> bool:
-    """Whether it is a string that UTF-8 can hold: JSON can spell half a surrogate pair."""
-    return isinstance(value, str) and value.encode(errors="replace").decode() == value
+def are_text(values: Iterable[object]) -> bool:
+    """Whether all are strings that UTF-8 can hold: JSON can spell half a surrogate pair."""
+    return all(isinstance(x, str) and x.encode(errors="replace").decode() == x for x in values)
 
 
-def is_size(value: object) -> bool:
-    return type(value) is int and 0 <= value < 2**62
+def are_sizes(value: object, lengths: Container[int]) -> bool:
+    if not isinstance(value, list) or len(value) not in lengths:
+        return False
+    return all(type(size) is int and 0 <= size < 2**62 for size in value)

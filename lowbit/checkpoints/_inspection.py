@@ -12,8 +12,8 @@ from lowbit.checkpoints import _plot
 from lowbit.checkpoints._checkpoint import Model
 from lowbit.checkpoints._errors import one_line, some
 from lowbit.checkpoints._files import JsonObject
-from lowbit.checkpoints._progress import Meter
 from lowbit.checkpoints._tensor_report import MOST_LOST, TensorReport, badness, report_on
+from lowbit.checkpoints._weights import Meter
 from lowbit.formats import Format, FormatLike, _as_format
 from lowbit.overflow import _text
 from lowbit.overflow._text import counted

@@ -5,31 +5,32 @@ Nothing is guessed: a tensor that looks like part of a quantized weight is under
 Given fc.weight (FP8), fc.weight_scale and fc.bias, all three start out *free*. The FP8 codes
 *claim* the scale that is named after them, and the two are one weight. fc.bias stays free, and is a
 weight by itself. Had fc.qzeros stayed free too, it would be a *stray*, and the file refused.
+
+To read another layout, add an entry to `LAYOUTS`, at the end of this file.
 """
 
 from __future__ import annotations
 
+import dataclasses
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Union
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Callable, NamedTuple
 
 from lowbit._conversion import FLOAT_DTYPES
-from lowbit.checkpoints._configs import Declared
+from lowbit.checkpoints._configs import COMFY_MARKER, Declared
 from lowbit.checkpoints._errors import CheckpointError
-from lowbit.checkpoints._safetensors import Entry, Stored
+from lowbit.checkpoints._safetensors import DTYPES, Entry, Stored
 from lowbit.checkpoints._weights import Scaling, Weight
-from lowbit.formats import _BY_DTYPE, E2M1, E2M3, E4M3, Format
+from lowbit.formats import E2M1, E2M3, E4M3, Format
 from lowbit.quantization._plan import for_rank, least_rank, part_types
-from lowbit.quantization._qtensor import PART_NAMES, assemble, parse_header
+from lowbit.quantization._qtensor import assemble, parse_header
 from lowbit.quantization._scheme import NAMED_SCHEMES
 
-Tensor = Union[Entry, Stored]
-
-COMFY_MARKER = "comfy_quant"
 _FLOAT_SCALES = ("float32", "bfloat16", "float16")
 _E8M0_SCALES = ("uint8", "float8_e8m0fnu")
 _FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz")
+_PACKED_BITS = {"uint8": 8, "int8": 8, "float4_e2m1fn": 4}
 _USUAL_SIDE = 128
 
 _FOR_ACTIVATIONS = re.compile(
@@ -53,13 +54,13 @@ def split(name: str) -> tuple[str, str]:
 
 
 def find_weights(
-    tensors: Mapping[str, Stored], declared: Declared, is_partial: bool, is_gpt_oss: bool
+    tensors: Mapping[str, Stored], declared: Declared, is_partial: bool
 ) -> tuple[list[Weight], list[str]]:
     """The weights in stored order, and the names of the scales that are for activations."""
     free = dict(tensors)
     scaled = {}
     for stored in tensors.values():
-        if stored.name in free and (weight := _claim(stored, free, declared, is_gpt_oss)):
+        if stored.name in free and (weight := _claim(stored, free, declared)):
             scaled[stored.name] = weight
     for weight in scaled.values():
         if weight.name != weight.stored.name and weight.name in tensors:
@@ -101,60 +102,34 @@ def _activation_scales(
     return [stored.name for stored in named if is_likely(stored)]
 
 
-def needs_a_scale(tensor: Tensor) -> bool:
+def needs_a_scale(tensor: Entry) -> bool:
     """Whether, in a quantized model, it can only be the codes of a weight."""
     is_packed = tensor.dtype == "uint8" and tensor.name.endswith(("weight", "_blocks", ".blocks"))
     return _is_float_codes(tensor) or (is_packed and len(tensor.shape) > 1)
 
 
-def _is_float_codes(tensor: Tensor) -> bool:
-    return len(tensor.shape) > 1 and tensor.dtype in _BY_DTYPE and tensor.dtype not in FLOAT_DTYPES
+def _is_float_codes(tensor: Entry) -> bool:
+    return len(tensor.shape) > 1 and tensor.fmt is not None and tensor.dtype not in FLOAT_DTYPES
 
 
-def _is_codes(tensor: Tensor) -> bool:
+def _is_codes(tensor: Entry) -> bool:
     """Whether it could be a quantized matrix. Integers may well be indices or masks."""
     is_integer = len(tensor.shape) > 1 and "int" in tensor.dtype
     return _is_float_codes(tensor) or (is_integer and bool(_FOR_CODES.search(tensor.name)))
 
 
-def _claim(
-    codes: Stored, free: dict[str, Stored], declared: Declared, is_gpt_oss: bool
-) -> Weight | None:
+def _claim(codes: Stored, free: dict[str, Stored], declared: Declared) -> Weight | None:
     """The weight whose codes these are, if any. Its parts leave `free`."""
-    name, transposed = codes.name, False
-    module, leaf = split(name)
-    if leaf == "codes" and f"{module}stored_scales" in free and f"{module}header" in free:
-        name, scaling = module[:-1] or "weight", _qtensor(module, free)
-    elif name.endswith(("_blocks", ".blocks")) and f"{name[:-6]}scales" in free:
-        if codes.dtype in FLOAT_DTYPES:
-            return None
-        scaling = _gpt_oss(codes, free.pop(f"{name[:-6]}scales"))
-        # transformers keeps these experts as [expert, in, out] unless they are quantized.
-        transposed = is_gpt_oss and name.endswith("_blocks") and len(scaling.shape) == 3
-        name = name[:-7]
-    elif name.endswith("_packed") and f"{name[:-7]}_scale" in free:
-        name = name[:-7]
-        scales, divisor = free.pop(f"{name}_scale"), free.pop(f"{name}_global_scale", None)
-        scaling = _mx(codes, scales) if divisor is None else _nvfp4(codes, scales, divisor, True)
-    elif codes.dtype in (*_FP8, "uint8", "int8", "float4_e2m1fn"):
-        options = [f"{name}_scale", f"{name}_scale_inv", f"{module}scale_{leaf}"]
-        found = next((option for option in options if option in free), None)
-        if found is None:
-            return None
-        scales = free.pop(found)
-        if codes.dtype in _FP8:
-            scaling = _fp8(codes, scales, declared)
-        elif f"{name}_scale_2" in free:
-            scaling = _nvfp4(codes, scales, free.pop(f"{name}_scale_2"), False)
-        elif found.endswith("_inv") and scales.dtype in _E8M0_SCALES:
-            scaling = _packed("mxfp4", E2M1, 32, codes, scales)
-        else:
-            raise _unknown(codes, scales)
-    else:
-        return None
-    del free[codes.name]
-    _claim_redundant(name, scaling, free)
-    return Weight(name, codes, scaling, transposed)
+    module, leaf = split(codes.name)
+    for layout in LAYOUTS:
+        if codes.dtype in layout.dtypes and (match := re.fullmatch(layout.codes, codes.name, re.S)):
+            name = "weight" if match[1] is None else match[1]
+            parts = [each.format(name=name, module=module, leaf=leaf) for each in layout.companions]
+            if all(part in free for part in parts):
+                scaling = layout.read(declared, *map(free.pop, [codes.name, *parts]))
+                _claim_redundant(name, scaling, free)
+                return Weight(name, codes, scaling)
+    return None
 
 
 def _claim_redundant(name: str, scaling: Scaling, free: dict[str, Stored]) -> None:
@@ -171,11 +146,8 @@ def _unknown(codes: Stored, scales: Stored) -> CheckpointError:
     return CheckpointError(f"{codes} with the scale {scales} is no layout that lowbit reads")
 
 
-def _qtensor(prefix: str, free: dict[str, Stored]) -> Scaling:
-    """The state_dict of a QTensor, with `prefix` before each name."""
-    header, codes = free.pop(f"{prefix}header"), free[f"{prefix}codes"]
-    rest = [free.pop(prefix + name) for name in PART_NAMES[1:] if prefix + name in free]
-    text = header.read_bytes(0, min(header.nbytes, 2**10)).tobytes().decode(errors="replace")
+def _qtensor(_: Declared, codes: Stored, header: Stored, *rest: Stored) -> Scaling:
+    text = header.read_bytes(0, 2**10).tobytes().decode(errors="replace")
     try:
         scheme, dtype, padding = parse_header(text)
     except ValueError as error:
@@ -192,19 +164,22 @@ def _qtensor(prefix: str, free: dict[str, Stored]) -> Scaling:
         raise _unknown(codes, rest[0])
     sides = zip(scheme.block or (None, None), (1, 1, *shape)[-2:])
     down, across = (side or size for side, size in sides)
-    scales = rest[0]._replace(dtype="float8_e4m3fn") if scheme.scale == E4M3 else rest[0]
+    scales = dataclasses.replace(rest[0], dtype=_FP8[0]) if scheme.scale == E4M3 else rest[0]
     factor = _global_scale(rest[1], divides=False) if scheme.global_scale else None
     return Scaling(scheme.name, scheme.element, shape, scales, (down, across), factor)
 
 
-def _gpt_oss(codes: Stored, scales: Stored) -> Scaling:
+def _gpt_oss(declared: Declared, codes: Stored, scales: Stored) -> Scaling:
     fits = codes.shape == (*scales.shape, 16) and scales.shape
     if not fits or codes.dtype != "uint8" or scales.dtype not in _E8M0_SCALES:
         raise _unknown(codes, scales)
-    return Scaling("mxfp4", E2M1, (*scales.shape[:-1], scales.shape[-1] * 32), scales, (1, 32))
+    shape = (*scales.shape[:-1], scales.shape[-1] * 32)
+    # transformers keeps these experts as [expert, in, out] unless they are quantized.
+    swap = "gpt_oss" in declared.model_types and codes.name.endswith("_blocks") and len(shape) == 3
+    return Scaling("mxfp4", E2M1, shape, scales, (1, 32), transposed=swap)
 
 
-def _mx(codes: Stored, scales: Stored) -> Scaling:
+def _mx(_: Declared, codes: Stored, scales: Stored) -> Scaling:
     if scales.dtype not in _E8M0_SCALES or codes.dtype == "int8":
         raise _unknown(codes, scales)
     if codes.nbytes == 24 * scales.nbytes > 0 and codes.dtype == "uint8":
@@ -212,11 +187,19 @@ def _mx(codes: Stored, scales: Stored) -> Scaling:
     return _packed("mxfp4", E2M1, 32, codes, scales)
 
 
-def _nvfp4(codes: Stored, scales: Stored, factor: Stored, divides: bool) -> Scaling:
+def _bare_mxfp4(_: Declared, codes: Stored, scales: Stored) -> Scaling:
+    """Under another name than _scale_inv, bytes with a scale may as well be integers."""
+    if scales.name != f"{codes.name}_scale_inv" or scales.dtype not in _E8M0_SCALES:
+        raise _unknown(codes, scales)
+    return _packed("mxfp4", E2M1, 32, codes, scales)
+
+
+def _nvfp4(_: Declared, codes: Stored, scales: Stored, factor: Stored) -> Scaling:
     if scales.fmt != E4M3 or codes.dtype == "int8":
         raise _unknown(codes, scales)
     if factor.dtype not in _FLOAT_SCALES or math.prod(factor.shape) != 1:
         raise _unknown(codes, factor)
+    divides = factor.name.endswith("_global_scale")  # ModelOpt's multiplies.
     value = _global_scale(factor, divides)
     return _packed("nvfp4", E2M1, 16, codes, scales)._replace(factor=value, divides=divides)
 
@@ -229,19 +212,17 @@ def _global_scale(stored: Stored, divides: bool) -> float:
 
 
 def _packed(layout: str, element: Format, side: int, codes: Stored, scales: Stored) -> Scaling:
-    bits = {"uint8": 8, "int8": 8, "float4_e2m1fn": 4}.get(codes.dtype)
-    if (
-        bits is None
-        or not len(codes.shape) == len(scales.shape) > 0
-        or codes.shape[:-1] != scales.shape[:-1]
-        or codes.shape[-1] * bits != scales.shape[-1] * side * element.bits
-    ):
+    bits = _PACKED_BITS.get(codes.dtype)
+    has_same_rows = codes.shape and scales.shape and codes.shape[:-1] == scales.shape[:-1]
+    if bits is None or not has_same_rows:
+        raise _unknown(codes, scales)
+    if codes.shape[-1] * bits != scales.shape[-1] * side * element.bits:
         raise _unknown(codes, scales)
     shape = (*scales.shape[:-1], scales.shape[-1] * side)
     return Scaling(layout, element, shape, scales, (1, side))
 
 
-def _fp8(codes: Stored, scales: Stored, declared: Declared) -> Scaling:
+def _fp8(declared: Declared, codes: Stored, scales: Stored) -> Scaling:
     if codes.fmt is None or scales.dtype not in (*_FLOAT_SCALES, *_E8M0_SCALES):
         raise _unknown(codes, scales)
     sizes = (1, 1, *codes.shape)[-2:]
@@ -293,7 +274,7 @@ def _block_shape(codes: Stored, scales: Stored, declared: Declared) -> tuple[int
     )
 
 
-def strays(free: Sequence[Tensor], tensors: Iterable[Tensor]) -> list[Tensor]:
+def strays(free: Sequence[Entry], tensors: Iterable[Entry]) -> list[Entry]:
     """Those of the unclaimed tensors that look like parts of a quantized weight.
 
     Ordinary parameters may be called scale, but not beside codes, or after a weight.
@@ -304,7 +285,7 @@ def strays(free: Sequence[Tensor], tensors: Iterable[Tensor]) -> list[Tensor]:
     # If some codes have no scale, theirs could be anywhere.
     any_unscaled = any(map(_is_float_codes, free))
 
-    def is_stray(tensor: Tensor) -> bool:
+    def is_stray(tensor: Entry) -> bool:
         module, leaf = split(tensor.name)
         parent, child = split(module[:-1])
         is_near = module in homes or (parent in homes and "quant" in child)
@@ -328,3 +309,39 @@ def _check_unscaled(stored: Stored, declared: Declared, is_partial: bool) -> Non
             else "though the config says that the model is quantized"
         )
         raise CheckpointError(f"{stored} has no scale, {reason}")
+
+
+class Layout(NamedTuple):
+    """One way to store a weight. The first entry whose tensors are all there reads it, or refuses.
+
+    Attributes:
+        codes: A pattern for the name of the codes. Its first group is the weight's name.
+        companions: The other tensors' names. {module} and {leaf} are the two parts of the codes'.
+        read: Takes the `Declared`, the codes and then the companions.
+    """
+
+    codes: str
+    dtypes: Collection[str]
+    companions: tuple[str, ...]
+    read: Callable[..., Scaling]
+
+
+_ANY = frozenset(DTYPES.values())
+_NOT_FLOATS = _ANY.difference(FLOAT_DTYPES)
+_QTENSOR = ("{module}header", "{module}stored_scales")
+_SCALE_NAMES = ("{name}_scale", "{name}_scale_inv", "{module}scale_{leaf}")
+LAYOUTS = (
+    # The state_dict of a QTensor.
+    Layout(r"(?:(.*)\.)?codes", _ANY, (*_QTENSOR, "{module}global_scale"), _qtensor),
+    Layout(r"(?:(.*)\.)?codes", _ANY, _QTENSOR, _qtensor),
+    # GPT-OSS.
+    Layout(r"(.*)_blocks", _NOT_FLOATS, ("{name}_scales",), _gpt_oss),
+    Layout(r"(.*)\.blocks", _NOT_FLOATS, ("{name}.scales",), _gpt_oss),
+    # compressed-tensors, below 8 bits.
+    Layout(r"(.*)_packed", _ANY, ("{name}_scale", "{name}_global_scale"), _nvfp4),
+    Layout(r"(.*)_packed", _ANY, ("{name}_scale",), _mx),
+    # Codes under the weight's own name: FP8, ModelOpt's NVFP4, and MXFP4.
+    *(Layout(r"(.*)", _FP8, (scale,), _fp8) for scale in _SCALE_NAMES),
+    *(Layout(r"(.*)", _PACKED_BITS, (scale, "{name}_scale_2"), _nvfp4) for scale in _SCALE_NAMES),
+    *(Layout(r"(.*)", _PACKED_BITS, (scale,), _bare_mxfp4) for scale in _SCALE_NAMES),
+)

@@ -1,7 +1,7 @@
 """All that a conversion will write, worked out from the headers alone, and the writing of it.
 
 For a Llama and fp8, each weight gets a job. That of q_proj.weight lists two entries, the codes and
-a scale. That of norm.weight lists one, a copy, and `reasons` has "not a matrix" for it. The entries
+a scale. That of norm.weight lists one, a copy, with the reason "not a matrix". The entries
 give every header and the size on disk, so whatever can't be written is refused before any of it is.
 """
 
@@ -11,10 +11,11 @@ import json
 import shutil
 from collections import Counter
 from pathlib import Path
+from typing import Callable
 
 from lowbit.checkpoints import _compressed, _configs, _files, _layouts, _selection
 from lowbit.checkpoints._checkpoint import Model
-from lowbit.checkpoints._errors import CheckpointError, some
+from lowbit.checkpoints._errors import CheckpointError, some, tensors_named
 from lowbit.checkpoints._recoding import Job, Recoder
 from lowbit.checkpoints._safetensors import Entry, Writer
 from lowbit.checkpoints._selection import Patterns
@@ -29,18 +30,12 @@ class ConversionPlan:
     """With `is_file`, all the tensors go in one file. Otherwise it is for a folder.
 
     Attributes:
-        reasons: Why each weight that is left alone is.
         cast_format: That of the weights that are cast, or that stop being quantized.
         notes: What the user should know before it is written.
     """
 
     def __init__(
-        self,
-        model: Model,
-        target: Scheme | Format,
-        skip: Patterns,
-        include: Patterns,
-        is_file: bool,
+        self, model: Model, to: Scheme | Format, skip: Patterns, include: Patterns, is_file: bool
     ) -> None:
         if model.source.is_partial and not is_file:
             raise CheckpointError(
@@ -50,12 +45,11 @@ class ConversionPlan:
         if model.source.index_file is not None and not model.weights:
             raise CheckpointError(f"{model.name} has no weights in its shards")
         self._model, self._is_file = model, is_file
-        self._scheme = target if isinstance(target, Scheme) else None
-        self.cast_format = (
-            target if isinstance(target, Format) else _BY_DTYPE[_configs.model_dtype(model.config)]
-        )
-        self.reasons = _selection.left_alone(model, self._scheme, skip, include)
-        self.jobs = [self._job(weight) for weight in model.weights]
+        self._scheme = to if isinstance(to, Scheme) else None
+        own_format = _BY_DTYPE[_configs.model_dtype(model.config)]
+        self.cast_format = to if isinstance(to, Format) else own_format
+        reasons = _selection.left_alone(model, self._scheme, skip, include)
+        self.jobs = [self._job(weight, reasons.get(weight.name)) for weight in model.weights]
         self._check_names()
         self.carried, self.left_behind = ([], []) if self._is_file else model.source.other_files()
         self._has_config = not self._is_file and model.source.config is not None
@@ -65,15 +59,13 @@ class ConversionPlan:
             self._quantization = _compressed.quantization_config(model, self._scheme, chosen)
             self.notes += _compressed.loading_notes(model, self._scheme, chosen, self._has_config)
 
-    def _job(self, weight: Weight) -> Job:
-        is_left = weight.name in self.reasons
-        if self._scheme is not None and not is_left:
+    def _job(self, weight: Weight, reason: str | None) -> Job:
+        if self._scheme is not None and reason is None:
             return Job(weight, _compressed.entries(weight, self._scheme), self._scheme)
-        is_copied = is_left and not weight.is_encoded
         # A cast that skips a quantized weight keeps its float32 values.
-        keeps_dtype = is_copied or (is_left and self._scheme is None)
+        keeps_dtype = reason and not (weight.is_encoded and self._scheme)
         dtype = weight.dtype if keeps_dtype else _DTYPE_NAMES[self.cast_format._spec]
-        return Job(weight, [Entry(weight.name, dtype, weight.shape)], is_copied=is_copied)
+        return Job(weight, [Entry(weight.name, dtype, weight.shape)], reason=reason)
 
     def _check_names(self) -> None:
         entries = [entry for job in self.jobs for entry in job.entries]
@@ -98,7 +90,7 @@ class ConversionPlan:
     def _chosen(self, scheme: Scheme) -> list[Weight]:
         chosen = [job.weight for job in self.jobs if job.scheme is not None]
         if not chosen:
-            reasons = Counter(self.reasons.values()).most_common()
+            reasons = Counter(job.reason for job in self.jobs).most_common()
             found = ", ".join(f"{reason}: {count}" for reason, count in reasons) or "no tensors"
             raise CheckpointError(
                 f"{self._model.name} has nothing to quantize to {scheme} ({found}): --include "
@@ -106,50 +98,41 @@ class ConversionPlan:
             )
         return chosen
 
+    def _names(self, test: Callable[[Job], object]) -> list[str]:
+        return [job.weight.name for job in self.jobs if test(job)]
+
     def _notes(self) -> list[str]:
-        notes = []
-        if dropped := self._model.activation_scales:
-            notes.append(
-                f"the result has no activation scales, and so drops "
-                f"{counted(len(dropped), 'tensor')}: {some(dropped)}"
-            )
-        if ragged := [name for name, why in self.reasons.items() if why == _selection.RAGGED]:
+        notes, fmt = [], self.cast_format
+        if lost := self._model.activation_scales:
+            notes.append(f"the result has no activation scales, and so drops {tensors_named(lost)}")
+        if names := self._names(lambda job: job.reason == _selection.RAGGED):
             notes.append(
                 f"transformers can't load {self._scheme} rows that are not whole blocks, so "
-                f"{counted(len(ragged), 'tensor')} won't be quantized: {some(ragged)}"
+                f"{counted(len(names), 'tensor')} won't be quantized: {some(names)}"
             )
-        decoded = [j for j in self.jobs if j.weight.is_encoded and j.weight.name in self.reasons]
-        if decoded:
+        if names := self._names(lambda job: job.reason and job.weight.is_encoded):
+            dtype = _DTYPE_NAMES[fmt._spec] if self._scheme else "float32"
             notes.append(
-                f"what is left alone can't stay quantized, and so becomes "
-                f"{decoded[0].entries[0].dtype} in {counted(len(decoded), 'tensor')}: "
-                f"{some([job.weight.name for job in decoded])}"
+                f"what is left alone can't stay quantized, and so becomes {dtype} in "
+                f"{tensors_named(names)}"
             )
-        wider = [
-            job.weight.name
-            for job in self.jobs
-            if self.reasons.get(job.weight.name) == _selection.SKIPPED
-            and _BY_DTYPE[job.entries[0].dtype].max > self.cast_format.max
-        ]
-        if wider and self._scheme is None and self._has_config:
+        names = self._names(
+            lambda job: job.reason == _selection.SKIPPED and _BY_DTYPE[job.storage].max > fmt.max
+        )
+        if names and self._scheme is None and self._has_config:
             notes.append(
-                f"a loader that casts the whole model to {self.cast_format}, as transformers does, "
-                f"will narrow the skipped tensors too: {some(wider)}"
+                f"a loader that casts the whole model to {fmt}, as transformers does, will narrow "
+                f"the skipped tensors too: {some(names)}"
             )
         return notes
 
     def check_rounding(self, rounding: str) -> None:
-        if self.cast_format.bits == 32 and rounding != "nearest":
-            narrowed = [
-                job.weight.name
-                for job in self.jobs
-                if (job.weight.dtype, job.entries[0].dtype) == ("float64", "float32")
-            ]
-            if narrowed:
-                raise CheckpointError(
-                    f"float64 is rounded to fp32 only to nearest, got {rounding}, and "
-                    f"{some(narrowed)} is float64: leave the rounding out"
-                )
+        names = self._names(lambda job: (job.weight.dtype, job.storage) == ("float64", "float32"))
+        if names and rounding != "nearest":
+            raise CheckpointError(
+                f"float64 is rounded to fp32 only to nearest, got {rounding}, and {some(names)} is "
+                "float64: leave the rounding out"
+            )
 
     @property
     def sources(self) -> list[Path]:
@@ -174,14 +157,18 @@ class ConversionPlan:
         if self._is_file:
             self._write_shard(new, self.jobs, recoder)
             return
-        new.mkdir()
+        # Each weight goes, with its scales, in the shard that had its codes.
+        names = {source.folder / name: name.removesuffix(SUFFIX) + SUFFIX for name in source.shards}
+        shards: dict[str, list[Job]] = {name: [] for name in names.values()}
+        for job in self.jobs:
+            shards[names[job.weight.stored.path]].append(job)
+        for name in (*shards, *self.carried):
+            (new / name).parent.mkdir(parents=True, exist_ok=True)
         places = {}
-        for shard, jobs in self._shards().items():
-            (new / shard).parent.mkdir(parents=True, exist_ok=True)
+        for shard, jobs in shards.items():
             self._write_shard(new / shard, jobs, recoder)
             places.update({entry.name: shard for job in jobs for entry in job.entries})
         for name in self.carried:
-            (new / name).parent.mkdir(parents=True, exist_ok=True)
             with _files.reading(source.folder / name):  # So that an error names the right file.
                 pass
             shutil.copyfile(source.folder / name, new / name)
@@ -192,15 +179,6 @@ class ConversionPlan:
         if self._has_config:
             dtype = _DTYPE_NAMES[self.cast_format._spec] if self._scheme is None else None
             _write_json(new / CONFIG, _configs.new_config(model.config, dtype, self._quantization))
-
-    def _shards(self) -> dict[str, list[Job]]:
-        """Each weight goes, with its scales, in the shard that had its codes."""
-        source = self._model.source
-        names = {source.folder / name: name.removesuffix(SUFFIX) + SUFFIX for name in source.shards}
-        shards: dict[str, list[Job]] = {name: [] for name in names.values()}
-        for job in self.jobs:
-            shards[names[job.weight.stored.path]].append(job)
-        return shards
 
     def _write_shard(self, path: Path, jobs: list[Job], recoder: Recoder) -> None:
         quantization = None if self._has_config else self._quantization

@@ -1,28 +1,34 @@
-"""Turns a weight's slabs into the bytes of its new tensors, and sees what that would damage."""
+"""Turns a weight's slabs into the bytes of its new tensors, and sees what that would damage.
+
+Cast to fp16, each slab is surveyed and then rounded: one 1e5 in any of them puts the weight among
+the `overflowing`. For fp8, the weight is read twice: for its largest magnitude, and for the codes.
+"""
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from lowbit._dispatch import find_backend
-from lowbit.checkpoints._inspection import MOST_LOST
-from lowbit.checkpoints._progress import Meter
+from lowbit.checkpoints._errors import DoesNotFitError, some, tensors_named
 from lowbit.checkpoints._safetensors import Entry, numpy_dtype
-from lowbit.checkpoints._weights import Weight
+from lowbit.checkpoints._tensor_report import MOST_LOST
+from lowbit.checkpoints._weights import Meter, Slab, Weight
 from lowbit.formats import _BY_DTYPE, Format
-from lowbit.overflow import _limits, _ops, _survey
+from lowbit.overflow._ops import survey
+from lowbit.overflow._text import counted
+from lowbit.overflow._watching.measure import Measure, gauge
 from lowbit.quantization import Scheme, quantize
 from lowbit.rounding import cast, decode
 
 # With a smaller one, the reciprocal of NVFP4's global scale could overflow float32.
 _LEAST_ABSMAX = 2.0**-114
+_MOST_NAMED = 12
 
 
 class Job(NamedTuple):
@@ -31,7 +37,11 @@ class Job(NamedTuple):
     weight: Weight
     entries: Sequence[Entry]
     scheme: Scheme | None = None
-    is_copied: bool = False
+    reason: str | None = None  # Why it is left alone, if it is.
+
+    @property
+    def storage(self) -> str:
+        return self.entries[0].dtype if self.scheme is None else self.scheme.name
 
 
 @dataclass
@@ -59,12 +69,36 @@ class Recoder:
     def has_failed(self) -> bool:
         return bool(self.unscalable or (self.overflowing and not self.saturate))
 
-    def pieces(self, job: Job) -> Iterator[tuple[str, Any]]:
+    def findings(self, fmt: Format) -> list[str]:
+        """What to warn of, after casts to `fmt`. If it has failed, this raises instead."""
+        if names := self.unscalable:
+            raise DoesNotFitError(
+                f"NaN or inf in {counted(len(names), 'tensor')} would spread over whole blocks: "
+                f"{some(names, _MOST_NAMED)}; nothing was written: leave them alone with --skip",
+                names,
+            )
+        names = sorted(self.overflowing, key=self.overflowing.__getitem__, reverse=True)
+        shown = some([f"{name} ({self.overflowing[name]:.5g})" for name in names], _MOST_NAMED)
+        overflow = f"{counted(len(names), 'tensor')} would overflow {fmt} ({fmt.max:.5g}): {shown}"
+        if self.has_failed:
+            raise DoesNotFitError(
+                f"{overflow}; nothing was written: choose a wider dtype, leave them alone with "
+                "--skip, or clamp them with --saturate",
+                names,
+            )
+        others = {
+            "the source has NaN or inf": self.not_finite,
+            f"most values are too small for {fmt}, and become zero,": self.vanishing,
+        }
+        notes = [f"{what} in {tensors_named(x, _MOST_NAMED)}" for what, x in others.items() if x]
+        return [f"{overflow}; they are clamped", *notes] if names else notes
+
+    def pieces(self, job: Job) -> Iterator[tuple[str, Slab]]:
         """Each piece of each new tensor in order, with the tensor's name."""
         weight, entry = job.weight, job.entries[0]
         if job.scheme is not None:
             return self._quantized(weight, job.entries, job.scheme)
-        if job.is_copied:
+        if job.reason and not weight.is_encoded:
             return ((entry.name, slab) for slab in self.meter.slabs(weight))
         return self._cast(weight, entry)
 
@@ -73,33 +107,31 @@ class Recoder:
         text = f"{self.seed} {slab} {weight.name}".encode()
         return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), "little")
 
-    def _cast(self, weight: Weight, entry: Entry) -> Iterator[tuple[str, Any]]:
+    def _cast(self, weight: Weight, entry: Entry) -> Iterator[tuple[str, Slab]]:
         fmt, absmax = _BY_DTYPE[entry.dtype], 0.0
-        overflow = special = lost = nonzero = 0
+        overflows, special, lost, nonzero = False, 0, 0, 0
         # Then an inf is the product of a finite code and its scale.
         has_no_inf = weight.scaling is not None and not weight.scaling.element.has_inf
         for number, slab in enumerate(self.meter.slabs(weight)):
-            stats = _glance(slab, fmt)
+            seen = _measure(slab, fmt)
+            inf, zero = seen.inf - seen.over, seen.zero - seen.under  # Those of the slab itself.
             piece = self._rounded(slab, entry.dtype, self._key(weight, number))
-            overflow += stats.overflow + (stats.inf if has_no_inf else 0)
-            if self.rounding == "nearest":
-                lost += stats.underflow
-            else:  # The other modes overflow and underflow at other magnitudes.
-                result = _glance(piece, fmt)
-                overflow += max(result.inf - stats.inf, 0)
-                lost += result.zero - stats.zero
-            absmax = max(absmax, math.inf if has_no_inf and stats.inf else stats.absmax)
-            special += stats.nan + stats.inf
-            nonzero += stats.nonzero
+            # The other modes overflow and underflow at other magnitudes.
+            after = seen if self.rounding == "nearest" else _measure(piece, fmt)
+            overflows |= seen.over > 0 or after.inf > inf or (has_no_inf and inf > 0)
+            lost += after.zero - zero
+            absmax = max(absmax, math.inf if has_no_inf and inf else seen.absmax)
+            special += seen.nan + inf
+            nonzero += slab.size - seen.nan - inf - zero
             yield entry.name, piece
-        if overflow:
+        if overflows:
             self.overflowing[weight.name] = absmax
         if special:
             self.not_finite.append(weight.name)
         if lost > MOST_LOST * nonzero:
             self.vanishing.append(weight.name)
 
-    def _rounded(self, slab: Any, dtype: str, key: int) -> Any:
+    def _rounded(self, slab: Slab, dtype: str, key: int) -> Slab:
         if slab.dtype.name == dtype and not self.saturate:
             return slab
         if dtype != "float32":
@@ -112,13 +144,13 @@ class Recoder:
 
     def _quantized(
         self, weight: Weight, entries: Sequence[Entry], scheme: Scheme
-    ) -> Iterator[tuple[str, Any]]:
+    ) -> Iterator[tuple[str, Slab]]:
         multiple, shape = _unit(weight, scheme)
         # A scale of the whole tensor comes out right for each slab if that ends in one more block,
         # which holds the tensor's largest magnitude.
         last = None
         if scheme.block is None or scheme.global_scale:
-            absmax = max(_glance(slab, scheme.element).absmax for slab in weight.slabs())
+            absmax = max(_measure(slab, scheme.element).absmax for slab in weight.slabs())
             absmax = max(absmax, _LEAST_ABSMAX) if scheme.global_scale else absmax
             last = np.full(multiple, absmax, numpy_dtype(weight.dtype))
 
@@ -155,28 +187,7 @@ def _unit(weight: Weight, scheme: Scheme) -> tuple[int, tuple[int, ...]]:
     return height * width, (-1, height, width)  # A block never spans two matrices.
 
 
-class _Glance(NamedTuple):
-    nan: int
-    inf: int
-    zero: int
-    nonzero: int
-    absmax: float
-    underflow: int
-    overflow: int
-
-
-def _glance(slab: Any, fmt: Format) -> _Glance:
+def _measure(slab: Slab, fmt: Format) -> Measure:
     """What `tensor_stats` would count, without its histogram, which is most of its time."""
-    source = _BY_DTYPE[slab.dtype.name]
-    words = _ops.survey(find_backend("slab", slab), slab, _edges(source, fmt)).tolist()
-    nan, inf = words[_survey.NAN], words[_survey.POSITIVE_INF] + words[_survey.NEGATIVE_INF]
-    zero = words[_survey.ZERO]
-    nonzero = slab.size - nan - inf - zero
-    surviving, overflow = words[_survey.EDGES :]
-    absmax = source._value(words[_survey.LARGEST])
-    return _Glance(nan, inf, zero, nonzero, absmax, nonzero - surviving, overflow)
-
-
-@functools.cache
-def _edges(source: Format, fmt: Format) -> tuple[int, int]:
-    return _limits.nonzero_edge(source, fmt), _limits.overflow_edge(source, fmt)
+    how = gauge(slab.dtype.name, fmt)
+    return how.read(survey(find_backend("slab", slab), slab, how.edges)[:].tolist(), slab.size)

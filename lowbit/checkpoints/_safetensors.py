@@ -14,8 +14,9 @@ import json
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,7 +42,7 @@ DTYPES = {
     "F4": "float4_e2m1fn",
 }
 _CODES = {name: code for code, name in DTYPES.items()}
-_MOST_AXES = 32
+_RANKS = range(33)
 _FLUSH_BYTES = 2**25
 _OTHER_FORMATS = (
     ((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "a pickle or a zip"),
@@ -61,7 +62,8 @@ def bits_of(dtype: str) -> int:
     return _BY_DTYPE[dtype].bits if dtype in _BY_DTYPE else 8 * np.dtype(dtype).itemsize
 
 
-class Entry(NamedTuple):
+@dataclass
+class Entry:
     """What a header says of a tensor. The shape counts elements, of under 8 bits too."""
 
     name: str
@@ -72,18 +74,6 @@ class Entry(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * bits_of(self.dtype) // 8
 
-
-class Stored(NamedTuple):
-    """A tensor in a file. `stamp` tells whether the file is still the one whose header was read."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    path: Path
-    start: int
-    nbytes: int
-    stamp: tuple[int, ...]
-
     @property
     def fmt(self) -> Format | None:
         """The format of its elements, if they are floats."""
@@ -92,8 +82,17 @@ class Stored(NamedTuple):
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype}, {list(self.shape)})"
 
+
+@dataclass
+class Stored(Entry):
+    """A tensor in a file. `stamp` tells whether the file is still the one whose header was read."""
+
+    path: Path
+    start: int
+    stamp: tuple[int, ...]
+
     def read_bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
-        data = np.empty(stop - start, np.uint8)
+        data = np.empty(min(stop, self.nbytes) - start, np.uint8)
         with _files.reading(self.path) as file:
             file.seek(self.start + start)
             if file.readinto(data.data) != data.size or _stamp(file) != self.stamp:
@@ -119,9 +118,7 @@ def read_header(path: Path) -> tuple[list[Stored], dict[str, str]]:
     header = _files.parse_json(data, f"the header of {path}", unique=True, encoding="utf-8")
     metadata = header.pop("__metadata__", None)
     metadata = {} if metadata is None else metadata
-    if not isinstance(metadata, dict) or not all(
-        map(_files.is_text, [*metadata, *metadata.values()])
-    ):
+    if not isinstance(metadata, dict) or not _files.are_text([*metadata, *metadata.values()]):
         raise CheckpointError(f"{path}: __metadata__ must map text to text, got {brief(metadata)}")
     tensors = [_stored(path, name, entry, 8 + length, stamp) for name, entry in header.items()]
     tensors.sort(key=lambda tensor: (tensor.start, tensor.nbytes))
@@ -152,7 +149,7 @@ def _stored(path: Path, name: str, entry: object, base: int, stamp: tuple[int, .
     def bad(problem: str) -> CheckpointError:
         return CheckpointError(f"{path}: the tensor {name} {problem}")
 
-    if not _files.is_text(name):
+    if not _files.are_text([name]):
         raise bad("has a name that is not Unicode text")
     if not isinstance(entry, dict):
         raise bad(f"must have a dtype, a shape and data_offsets, got {brief(entry)}")
@@ -160,21 +157,15 @@ def _stored(path: Path, name: str, entry: object, base: int, stamp: tuple[int, .
     code, shape, offsets = fields
     if not isinstance(code, str) or code not in DTYPES:
         raise bad(f"has the unknown dtype {brief(code)}")
-    if (
-        not _are_sizes(shape, range(_MOST_AXES + 1))
-        or math.prod(filter(None, shape)) >= 2**56  # NumPy refuses these even when they are empty.
-    ):
+    # NumPy refuses a shape this large even when it is empty.
+    if not _files.are_sizes(shape, _RANKS) or math.prod(filter(None, shape)) >= 2**56:
         raise bad(f"has the impossible shape {brief(shape)}")
-    if not _are_sizes(offsets, [2]) or offsets[0] > offsets[1]:
+    if not _files.are_sizes(offsets, [2]) or offsets[0] > offsets[1]:
         raise bad(f"has the impossible data_offsets {brief(offsets)}")
     nbytes = offsets[1] - offsets[0]
     if math.prod(shape) * bits_of(DTYPES[code]) != 8 * nbytes:
         raise bad(f"has {nbytes:,} bytes, which is not the size of {code} in the shape {shape}")
-    return Stored(name, DTYPES[code], tuple(shape), path, base + offsets[0], nbytes, stamp)
-
-
-def _are_sizes(value: object, lengths: Sequence[int]) -> bool:
-    return isinstance(value, list) and len(value) in lengths and all(map(_files.is_size, value))
+    return Stored(name, DTYPES[code], tuple(shape), path, base + offsets[0], stamp)
 
 
 def _check_coverage(path: Path, tensors: Sequence[Stored], end: int, size: int) -> None:

@@ -66,13 +66,14 @@ class Source(NamedTuple):
                 name = path.relative_to(self.folder).as_posix()
                 if name in own or (path.name.startswith(".") and path.is_dir()):
                     continue
+                is_stale = any(fnmatchcase(path.name, pattern) for pattern in _STALE)
                 if path.is_dir() and not path.is_symlink():
                     is_submodule = keeps_weights or fnmatchcase(name, _SUBMODULE)
                     if is_submodule or not _names(path, SUFFIX):
                         visit(path, is_submodule)
                     elif not any(shard.startswith(f"{name}/") for shard in self.shards):
                         left.append(f"{name}/")
-                elif path.is_file() and (keeps_weights or not _is_stale(path.name)):
+                elif path.is_file() and (keeps_weights or not is_stale):
                     carried.append(name)
                 else:
                     left.append(name)
@@ -98,10 +99,6 @@ def locate(source: str | os.PathLike[str], revision: str | None, whole: bool) ->
     if not is_name or text.endswith((SUFFIX, ".json", *_PICKLES)):
         raise CheckpointError(f"{text or repr(text)}: there is no such file or folder")
     return _in_folder(_download(text, revision, whole))
-
-
-def _is_stale(name: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in _STALE)
 
 
 def _names(folder: Path, suffixes: str | tuple[str, ...]) -> list[str]:
@@ -149,7 +146,7 @@ def _hint(folder: Path) -> str:
 
 def _read_index(path: Path) -> dict[str, str]:
     listed = _files.read_json(path, unique=True).get("weight_map")
-    if not isinstance(listed, dict) or not listed or not all(map(_files.is_text, listed.values())):
+    if not isinstance(listed, dict) or not listed or not _files.are_text(listed.values()):
         raise CheckpointError(
             f"{path} must have a weight_map from tensors to file names, got {brief(listed)}"
         )

@@ -35,22 +35,22 @@ def check_destination(dest: Path, sources: Iterable[Path], is_file: bool, force:
         if any(os.path.samefile(place, holder) for holder in holders):
             raise CheckpointError(f"{dest} is the source or holds it: choose another destination")
         if not (place.is_file() if is_file else place.is_dir()):
-            kind = (
-                "a regular file" if is_file else "a folder (one file's name ends in .safetensors)"
-            )
+            folder = "a folder (one file's name ends in .safetensors)"
+            kind = "a regular file" if is_file else folder
             raise CheckpointError(f"{dest} exists and is not {kind}: choose another destination")
         if os.path.ismount(place) or place in (Path.cwd(), *Path.cwd().parents):
             raise CheckpointError(
                 f"{dest} is a mount point or holds the working directory, and so can't be replaced "
                 "whole: name a new folder inside it"
             )
-    if not force and not _is_empty_folder(place):
+    if not force and _is_taken(place):
         raise CheckpointError(f"{dest} exists: pass --force (force=True) to replace it")
     return place
 
 
-def _is_empty_folder(path: Path) -> bool:
-    return path.is_dir() and not os.listdir(path)
+def _is_taken(path: Path) -> bool:
+    """Whether anything but an empty folder is there."""
+    return os.path.lexists(path) and not (path.is_dir() and not os.listdir(path))
 
 
 @contextlib.contextmanager
@@ -63,7 +63,12 @@ def staged(dest: Path, nbytes: int, force: bool) -> Iterator[Path]:
             raise CheckpointError(
                 f"{dest} needs {size_text(nbytes)}, and its disk has {size_text(free)} free"
             )
-        with _locked_folder(dest.parent) as folder:
+        with contextlib.ExitStack() as stack:
+            folder = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=dest.parent))
+            stack.callback(shutil.rmtree, folder, ignore_errors=True)
+            descriptor = stack.enter_context(_opened(folder))
+            with contextlib.suppress(OSError):  # Where there are no locks, nothing is swept either.
+                fcntl.flock(descriptor, fcntl.LOCK_EX)
             yield folder / "new"
             for path in folder.rglob("*"):
                 _sync(path)
@@ -71,19 +76,6 @@ def staged(dest: Path, nbytes: int, force: bool) -> Iterator[Path]:
             _sync(dest.parent)
     except OSError as error:
         raise CheckpointError(f"{dest} can't be written: {error.strerror or error}") from error
-
-
-@contextlib.contextmanager
-def _locked_folder(parent: Path) -> Iterator[Path]:
-    """A hidden folder, locked for as long as this process lives."""
-    folder = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=parent))
-    try:
-        with _opened(folder) as descriptor:
-            with contextlib.suppress(OSError):  # Where there are no locks, nothing is swept either.
-                fcntl.flock(descriptor, fcntl.LOCK_EX)
-            yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _sweep(parent: Path) -> None:
@@ -115,12 +107,12 @@ def _sync(path: Path) -> None:
 
 
 def _publish(new: Path, dest: Path, force: bool) -> None:
-    if not os.path.lexists(dest) or _is_empty_folder(dest):
-        if not _rename_in_one_step(new, dest, exchange=False):
-            if os.path.lexists(dest) and not _is_empty_folder(dest):
-                raise FileExistsError(errno.EEXIST, "something else has created it meanwhile")
-            os.rename(new, dest)
-    elif not force:
+    was_taken = _is_taken(dest)
+    if not was_taken and _rename_in_one_step(new, dest, exchange=False):
+        return
+    if not _is_taken(dest):
+        os.rename(new, dest)
+    elif not (force and was_taken):
         raise FileExistsError(errno.EEXIST, "something else has created it meanwhile")
     elif new.is_file():
         os.replace(new, dest)

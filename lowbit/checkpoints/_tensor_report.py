@@ -9,9 +9,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from lowbit.checkpoints._weights import Weight
+from lowbit.checkpoints._weights import Slab, Weight
 from lowbit.formats import Format
 from lowbit.overflow import tensor_stats
 
@@ -55,7 +54,7 @@ class TensorReport:
         return self.underflow / sum(self.histogram.values()) if self.underflow else 0.0
 
 
-def report_on(weight: Weight, slabs: Iterable[NDArray[Any]], fmt: Format | None) -> TensorReport:
+def report_on(weight: Weight, slabs: Iterable[Slab], fmt: Format | None) -> TensorReport:
     fmt = fmt if weight.is_float else None  # Nothing casts the others.
     names = ["nan", "inf", "zero", *(["overflow", "underflow", "subnormal"] if fmt else [])]
     counts: dict[str, Any] = dict.fromkeys(names, 0)
@@ -71,15 +70,9 @@ def report_on(weight: Weight, slabs: Iterable[NDArray[Any]], fmt: Format | None)
             histogram[stats.exponents[place]] += int(stats.histogram[place])
     if fmt is not None:
         counts["headroom"] = math.log2(fmt.max) - math.log2(absmax) if absmax else math.inf
-    return TensorReport(
-        name=weight.name,
-        storage=weight.storage,
-        shape=weight.shape,
-        absmax=absmax,
-        absmin=absmin if absmax else 0.0,
-        histogram=dict(sorted(histogram.items())),
-        **counts,
-    )
+    counts.update(absmax=absmax, absmin=absmin if absmax else 0.0)
+    bins = dict(sorted(histogram.items()))
+    return TensorReport(weight.name, weight.storage, weight.shape, histogram=bins, **counts)
 
 
 def badness(tensor: TensorReport) -> tuple[float, ...]:

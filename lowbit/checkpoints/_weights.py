@@ -7,12 +7,13 @@ their codes are read, multiplied by their scales, and handed on as one float32 v
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from lowbit._arguments import kind_of
 from lowbit._conversion import FLOAT_DTYPES
 from lowbit.checkpoints._safetensors import Stored, bits_of, numpy_dtype
 from lowbit.formats import E8M0, Format
@@ -23,11 +24,14 @@ from lowbit.rounding import decode, unpack
 # for each slab, so another size would give another file for the same seed.
 SLAB = 2**20
 
+Slab = NDArray[Any]  # Of the weight's dtype, which may be one of ml_dtypes'.
+
 
 class Scaling(NamedTuple):
     """value = code's value * scale * `factor`, or with `divides` / `factor`.
 
     `block` has a side for each of the last two axes, and `shape` is that of the unpacked codes.
+    With `transposed`, the values have those two axes swapped.
     """
 
     layout: str
@@ -37,20 +41,20 @@ class Scaling(NamedTuple):
     block: tuple[int, int]
     factor: float | None = None
     divides: bool = False
+    transposed: bool = False
 
 
 class Weight(NamedTuple):
-    """With `transposed`, the values have the last two axes of the codes swapped."""
-
     name: str
     stored: Stored
     scaling: Scaling | None = None
-    transposed: bool = False
 
     @property
     def shape(self) -> tuple[int, ...]:
-        shape = self.stored.shape if self.scaling is None else self.scaling.shape
-        return (*shape[:-2], shape[-1], shape[-2]) if self.transposed else shape
+        if self.scaling is None:
+            return self.stored.shape
+        shape = self.scaling.shape
+        return (*shape[:-2], shape[-1], shape[-2]) if self.scaling.transposed else shape
 
     @property
     def size(self) -> int:
@@ -74,7 +78,7 @@ class Weight(NamedTuple):
     def storage(self) -> str:
         return self.stored.dtype if self.scaling is None else self.scaling.layout
 
-    def slabs(self, multiple: int = 1) -> Iterator[NDArray[Any]]:
+    def slabs(self, multiple: int = 1) -> Iterator[Slab]:
         """The values as vectors in row-major order, all but the last a multiple of `multiple`."""
         if self.size == 0:
             return
@@ -90,21 +94,46 @@ class Weight(NamedTuple):
             else:
                 yield data.view(numpy_dtype(self.dtype))
 
-    def _scaled_slabs(self, scaling: Scaling, multiple: int) -> Iterator[NDArray[Any]]:
+    def _scaled_slabs(self, scaling: Scaling, multiple: int) -> Iterator[Slab]:
         height, width = (1, 1, *scaling.shape)[-2:]
         down, across = scaling.block
         row_bytes = -(-width * scaling.element.bits // 8)
         scales = scaling.scales.read().reshape(-1, -(-width // across))
-        step = height if self.transposed else multiple // math.gcd(multiple, width)
+        step = height if scaling.transposed else multiple // math.gcd(multiple, width)
         for start, stop in _spans(self.size // width, step * max(SLAB // (step * width), 1)):
             # Each row gets a copy of its blocks' scales, so that a slab can start at any row.
             matrix, row = np.divmod(np.arange(start, stop), height)
             places = (matrix * -(-height // down) + row // down) % len(scales)
             codes = self.stored.read_bytes(start * row_bytes, stop * row_bytes)
             values = _dequantize(scaling, codes.reshape(-1, row_bytes), scales[places], width)
-            if self.transposed:
+            if scaling.transposed:
                 values = values.reshape(-1, height, width).swapaxes(1, 2)
             yield values.reshape(-1)
+
+
+class Meter:
+    """Counts the elements that have been read, for a caller's progress bar."""
+
+    def __init__(self, progress: Callable[[int, int], object] | None) -> None:
+        if progress is not None and not callable(progress):
+            raise TypeError(
+                f"progress must be a function of (done, total), got {kind_of(progress)}"
+            )
+        self._progress, self._done, self._total = progress, 0, 0
+
+    def start(self, weights: Iterable[Weight]) -> None:
+        self._total = sum(weight.size for weight in weights)
+        self._report()
+
+    def slabs(self, weight: Weight, multiple: int = 1) -> Iterator[Slab]:
+        for slab in weight.slabs(multiple):
+            yield slab
+            self._done += slab.size
+            self._report()
+
+    def _report(self) -> None:
+        if self._progress is not None:
+            self._progress(self._done, self._total)
 
 
 def _spans(size: int, step: int) -> Iterator[tuple[int, int]]:
@@ -112,7 +141,7 @@ def _spans(size: int, step: int) -> Iterator[tuple[int, int]]:
 
 
 def _dequantize(
-    scaling: Scaling, codes: NDArray[np.uint8], scales: NDArray[Any], width: int
+    scaling: Scaling, codes: NDArray[np.uint8], scales: Slab, width: int
 ) -> NDArray[np.float32]:
     global_scale = None
     if scaling.factor is not None and scaling.divides:

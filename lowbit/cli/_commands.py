@@ -1,9 +1,10 @@
 """The commands and their options. The work is in `lowbit.checkpoints`."""
 
 # typer reads the annotations at run time, so they are spelled as Python 3.9 evaluates them.
-from typing import Annotated, Optional
+from typing import Optional
 
 import typer
+from typer import Argument, Option
 
 from lowbit import checkpoints
 from lowbit._config import version
@@ -24,16 +25,8 @@ app = typer.Typer(
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 
-Source = Annotated[
-    str,
-    typer.Argument(
-        help="A safetensors file, a model's folder, sharded or not, or a Hugging Face name.",
-    ),
-]
-Revision = Annotated[
-    Optional[str],
-    typer.Option(metavar="NAME", help="The branch, tag or commit of a Hugging Face model."),
-]
+_SOURCE = "A safetensors file, a model's folder, sharded or not, or a Hugging Face name."
+_REVISION = "The branch, tag or commit of a Hugging Face model."
 
 
 def _print_version(asked: bool) -> None:
@@ -44,10 +37,9 @@ def _print_version(asked: bool) -> None:
 
 @app.callback()
 def _lowbit(
-    _: Annotated[
-        bool,
-        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
-    ] = False,
+    _: bool = Option(
+        False, "--version", callback=_print_version, is_eager=True, help="Show the version."
+    ),
 ) -> None:
     """Will a model fit a narrow format? Find out, and convert it, on any CPU.
 
@@ -57,10 +49,9 @@ def _lowbit(
 
 @app.command()
 def formats(
-    names: Annotated[
-        Optional[list[str]],
-        typer.Argument(metavar="[FORMAT]...", help="Such as fp16, bf16 or e4m3. By default, all."),
-    ] = None,
+    names: Optional[list[str]] = Argument(
+        None, metavar="[FORMAT]...", help="Such as fp16, bf16 or e4m3. By default, all."
+    ),
 ) -> None:
     """Compare the range and precision of number formats."""
     with _terminal.reporting():
@@ -69,21 +60,18 @@ def formats(
 
 @app.command()
 def inspect(
-    source: Source,
-    fits: Annotated[
-        Optional[str],
-        typer.Option(metavar="FORMAT", help="Judge a plain cast to this, such as fp16 or e4m3."),
-    ] = None,
-    json: Annotated[bool, typer.Option("--json", help="Print strict JSON, not a table.")] = False,
-    plot: Annotated[
-        Optional[str],
-        typer.Option(metavar="FILE", help="Draw the histograms in a .png, .svg or .pdf file."),
-    ] = None,
-    top: Annotated[
-        Optional[int],
-        typer.Option(metavar="N", min=0, help="Show only the worst N tensors in the table."),
-    ] = None,
-    revision: Revision = None,
+    source: str = Argument(help=_SOURCE),
+    fits: Optional[str] = Option(
+        None, metavar="FORMAT", help="Judge a plain cast to this, such as fp16 or e4m3."
+    ),
+    json: bool = Option(False, "--json", help="Print strict JSON, not a table."),
+    plot: Optional[str] = Option(
+        None, metavar="FILE", help="Draw the histograms in a .png, .svg or .pdf file."
+    ),
+    top: Optional[int] = Option(
+        None, metavar="N", min=0, help="Show only the worst N tensors in the table."
+    ),
+    revision: Optional[str] = Option(None, metavar="NAME", help=_REVISION),
 ) -> None:
     """Show each tensor's range, and whether it fits a format.
 
@@ -113,42 +101,34 @@ def inspect(
 
 @app.command()
 def convert(
-    source: Source,
-    dest: Annotated[
-        str,
-        typer.Argument(help="A folder, or one file if it ends in .safetensors."),
-    ],
-    to: Annotated[str, typer.Option(metavar="TARGET", help=f"One of {', '.join(TARGETS)}.")],
-    rounding: Annotated[
-        str, typer.Option(metavar="MODE", help=f"One of {', '.join(ROUNDINGS)}.")
-    ] = "nearest",
-    seed: Annotated[int, typer.Option(metavar="N", help="For stochastic rounding.")] = 0,
-    scale_rule: Annotated[
-        Optional[str],
-        typer.Option(metavar="RULE", help="For MX: floor (the default), or ceil to clip nothing."),
-    ] = None,
-    saturate: Annotated[
-        bool, typer.Option("--saturate", help="Clamp what would overflow, instead of refusing.")
-    ] = False,
-    skip: Annotated[
-        Optional[list[str]],
-        typer.Option(
-            metavar="PATTERN",
-            help="Leave alone the tensors with this in their names. It may hold * and ?, or be a "
-            "regular expression after 're:'. Repeat it for more.",
-        ),
-    ] = None,
-    include: Annotated[
-        Optional[list[str]],
-        typer.Option(metavar="PATTERN", help="Quantize these too, such as lm_head."),
-    ] = None,
-    force: Annotated[
-        bool, typer.Option("--force", help="Replace DEST, and all that it holds, if it exists.")
-    ] = False,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show what each tensor would become, and stop.")
-    ] = False,
-    revision: Revision = None,
+    context: typer.Context,
+    source: str = Argument(help=_SOURCE),
+    dest: str = Argument(help="A folder, or one file if it ends in .safetensors."),
+    to: str = Option(metavar="TARGET", help=f"One of {', '.join(TARGETS)}."),
+    rounding: str = Option("nearest", metavar="MODE", help=f"One of {', '.join(ROUNDINGS)}."),
+    seed: int = Option(0, metavar="N", help="For stochastic rounding."),
+    scale_rule: Optional[str] = Option(
+        None, metavar="RULE", help="For MX: floor (the default), or ceil to clip nothing."
+    ),
+    saturate: bool = Option(
+        False, "--saturate", help="Clamp what would overflow, instead of refusing."
+    ),
+    skip: Optional[list[str]] = Option(
+        None,
+        metavar="PATTERN",
+        help="Leave alone the tensors with this in their names. It may hold * and ?, or be a "
+        "regular expression after 're:'. Repeat it for more.",
+    ),
+    include: Optional[list[str]] = Option(
+        None, metavar="PATTERN", help="Quantize these too, such as lm_head."
+    ),
+    force: bool = Option(
+        False, "--force", help="Replace DEST, and all that it holds, if it exists."
+    ),
+    dry_run: bool = Option(
+        False, "--dry-run", help="Show what each tensor would become, and stop."
+    ),
+    revision: Optional[str] = Option(None, metavar="NAME", help=_REVISION),
 ) -> None:
     """Quantize a model, or write it in bf16, fp16 or fp32.
 
@@ -159,21 +139,9 @@ def convert(
     """
     with _terminal.reporting():
         with _terminal.progress_bar("Converting") as progress:
-            result = checkpoints.convert(
-                source,
-                dest,
-                to,
-                rounding=rounding,
-                seed=seed,
-                scale_rule=scale_rule,
-                saturate=saturate,
-                skip=skip or (),
-                include=include or (),
-                force=force,
-                dry_run=dry_run,
-                revision=revision,
-                progress=progress,
-            )
+            # Each parameter above has the name that the function gives it.
+            given = {name: value for name, value in context.params.items() if value is not None}
+            result = checkpoints.convert(**given, progress=progress)
         with _terminal.until_closed():
             if dry_run:
                 rows = [

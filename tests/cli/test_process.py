@@ -22,7 +22,7 @@ NASTY = "[red]é:smile:[/x]\x1b]0;title\x07\r"
 # The process sends itself the signal once half the work is done.
 SIGNAL_HALFWAY = """
 import os, signal
-from lowbit.checkpoints._progress import Meter
+from lowbit.checkpoints._weights import Meter
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)
 Meter._report = lambda self: self._done > self._total / 2 and os.kill(os.getpid(), {})
