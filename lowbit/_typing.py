@@ -53,6 +53,13 @@ class FullArray(Array, Protocol):
     def __getattr__(self, name: str) -> Any: ...
 
 
+class Scalar(FullArray, Protocol):
+    """An array with no axes."""
+
+    def __int__(self) -> int: ...
+    def __float__(self) -> float: ...
+
+
 class _SizedDType(Protocol):
     @property
     def itemsize(self) -> int: ...

@@ -344,8 +344,8 @@ def _name_of(fmt: object) -> str | None:
         return fmt.lower()
     if isinstance(fmt, type):  # np.float16, ml_dtypes.bfloat16, jnp.bfloat16
         return fmt.__name__
-    for module in ("torch", "numpy"):
-        if sys.modules.get(module) is not None and isinstance(fmt, sys.modules[module].dtype):
+    for module in ("torch", "numpy"):  # One that isn't imported yet, or not whole, has no dtypes.
+        if isinstance(fmt, getattr(sys.modules.get(module), "dtype", ())):
             return str(fmt).rpartition(".")[2]
     return None
 

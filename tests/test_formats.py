@@ -3,6 +3,8 @@
 import dataclasses
 import math
 import pickle
+import sys
+import types
 
 import ml_dtypes
 import numpy as np
@@ -94,3 +96,11 @@ def test_a_format_is_frozen_data():
 def test_impossible_formats(arguments, error, message):
     with pytest.raises(error, match=message):
         Format(*arguments)
+
+
+@pytest.mark.parametrize("module", [types.ModuleType("torch"), None], ids=["half", "blocked"])
+def test_dtypes_while_torch_is_not_imported_whole(module, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", module)
+    assert as_format(np.dtype("float16")).name == "fp16"
+    with pytest.raises(TypeError, match="fmt must be a Format"):
+        as_format(3)

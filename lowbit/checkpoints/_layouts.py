@@ -17,6 +17,8 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Callable, NamedTuple
 
+import numpy as np
+
 from lowbit._conversion import FLOAT_DTYPES
 from lowbit.checkpoints._configs import COMFY_MARKER, Declared
 from lowbit.checkpoints._errors import CheckpointError
@@ -157,7 +159,7 @@ def _qtensor(_: Declared, codes: Stored, header: Stored, *rest: Stored) -> Scali
             f"{codes} is a QTensor in {scheme}, and only the named schemes are read: load it with "
             "QTensor.from_state_dict"
         )
-    shape = assemble([codes], scheme, dtype, padding).shape
+    shape = assemble([np.broadcast_to(np.uint8(0), codes.shape)], scheme, dtype, padding).shape
     applied, types = for_rank(scheme, len(shape)), [(x.shape, x.dtype) for x in (codes, *rest)]
     is_possible = len(shape) >= least_rank(applied) and min(shape, default=0) >= 0
     if not is_possible or types != part_types(applied, shape, 0):

@@ -31,18 +31,20 @@ class ConversionPlan:
 
     Attributes:
         cast_format: That of the weights that are cast, or that stop being quantized.
+        sources: Every file that is read.
         notes: What the user should know before it is written.
     """
 
     def __init__(
         self, model: Model, to: Scheme | Format, skip: Patterns, include: Patterns, is_file: bool
     ) -> None:
-        if model.source.is_partial and not is_file:
+        source = model.source
+        if source.is_partial and not is_file:
             raise CheckpointError(
                 f"{model.name} is one shard of several: name the model's folder, or else a "
                 f"destination that ends in {SUFFIX}"
             )
-        if model.source.index_file is not None and not model.weights:
+        if source.index_file is not None and not model.weights:
             raise CheckpointError(f"{model.name} has no weights in its shards")
         self._model, self._is_file = model, is_file
         self._scheme = to if isinstance(to, Scheme) else None
@@ -51,8 +53,11 @@ class ConversionPlan:
         reasons = _selection.left_alone(model, self._scheme, skip, include)
         self.jobs = [self._job(weight, reasons.get(weight.name)) for weight in model.weights]
         self._check_names()
-        self.carried, self.left_behind = ([], []) if self._is_file else model.source.other_files()
-        self._has_config = not self._is_file and model.source.config is not None
+        self.carried, self.left_behind = ([], []) if is_file else source.other_files()
+        names = filter(None, [*source.shards, *self.carried, source.index_file])
+        self.sources = [*(source.folder / name for name in names), *filter(None, [source.config])]
+        self.tensor_bytes = sum(entry.nbytes for job in self.jobs for entry in job.entries)
+        self._has_config = not is_file and source.config is not None
         self._quantization, self.notes = None, self._notes()
         if self._scheme is not None:
             chosen = self._chosen(self._scheme)
@@ -133,17 +138,6 @@ class ConversionPlan:
                 f"float64 is rounded to fp32 only to nearest, got {rounding}, and {some(names)} is "
                 "float64: leave the rounding out"
             )
-
-    @property
-    def sources(self) -> list[Path]:
-        """Every file that is read."""
-        source = self._model.source
-        names = [*source.shards, *self.carried, *filter(None, [source.index_file])]
-        return [*(source.folder / name for name in names), *filter(None, [source.config])]
-
-    @property
-    def tensor_bytes(self) -> int:
-        return sum(entry.nbytes for job in self.jobs for entry in job.entries)
 
     @property
     def nbytes(self) -> int:

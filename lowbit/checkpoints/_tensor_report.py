@@ -8,8 +8,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
-
 from lowbit.checkpoints._weights import Slab, Weight
 from lowbit.formats import Format
 from lowbit.overflow import tensor_stats
@@ -66,8 +64,7 @@ def report_on(weight: Weight, slabs: Iterable[Slab], fmt: Format | None) -> Tens
             counts[name] += int(getattr(stats, name))
         absmax = max(absmax, float(stats.absmax))
         absmin = min(absmin, float(stats.absmin) or absmin)
-        for place in np.flatnonzero(stats.histogram).tolist():
-            histogram[stats.exponents[place]] += int(stats.histogram[place])
+        histogram.update({e: n for e, n in zip(stats.exponents, stats.histogram.tolist()) if n})
     if fmt is not None:
         counts["headroom"] = math.log2(fmt.max) - math.log2(absmax) if absmax else math.inf
     counts.update(absmax=absmax, absmin=absmin if absmax else 0.0)

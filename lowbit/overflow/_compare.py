@@ -33,7 +33,7 @@ class FormatRow(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class FormatComparison:
+class FormatComparison(_text.Tabular):
     """What `compare_formats` returns. It prints as a table.
 
     >>> comparison = compare_formats("e4m3", "fp16")
@@ -95,7 +95,7 @@ class FormatComparison:
                     )
         return notes
 
-    def _table(self) -> tuple[list[str], list[list[str]]]:
+    def _parts(self) -> tuple[list[str], list[list[str]], list[str]]:
         header = ["format", "bits", "exponent", "mantissa", "max", "min normal", "min subnormal"]
         header += ["eps", "inf", "NaN"]
         rows = [
@@ -107,13 +107,7 @@ class FormatComparison:
             ]
             for row in self.rows
         ]
-        return header, rows
-
-    def __repr__(self) -> str:
-        return "\n".join([_text.text_table(*self._table()), *map(_text.printable, self.notes)])
-
-    def _repr_html_(self) -> str:
-        return _text.html_table(*self._table()) + _text.html_lines(self.notes)
+        return header, rows, self.notes
 
 
 def compare_formats(*formats: FormatLike) -> FormatComparison:
@@ -142,7 +136,7 @@ class Mismatch(NamedTuple):
 
 
 @dataclass(frozen=True, repr=False)
-class Mismatches:
+class Mismatches(_text.Tabular):
     """What `find_mismatch` returns. It prints as a table.
 
     Attributes:
@@ -175,15 +169,6 @@ class Mismatches:
             )
         return [self.source.name, self.target.name, "diff"], rows, notes
 
-    def __repr__(self) -> str:
-        header, rows, notes = self._parts()
-        table = [_text.text_table(header, rows)] if rows else []
-        return "\n".join([*table, *map(_text.printable, notes)])
-
-    def _repr_html_(self) -> str:
-        header, rows, notes = self._parts()
-        return (_text.html_table(header, rows) if rows else "") + _text.html_lines(notes)
-
 
 def find_mismatch(
     start: float,
@@ -208,7 +193,10 @@ def find_mismatch(
     The walk stalled at 4096 after 370 steps: bf16 absorbs 10 there.
     """
     source, target = _as_format(source, "source"), _as_format(target, "target")
-    start, incr = _finite("start", start), _finite("incr", incr)
+    start, incr = as_float("start", start), as_float("incr", incr)
+    for name, given in (("start", start), ("incr", incr)):
+        if not math.isfinite(given):
+            raise ValueError(f"{name} must be finite, got {given}")
     for name, number, least in (("count", count, 1), ("max_steps", max_steps, 0)):
         if as_int(name, number) < least:
             raise ValueError(f"{name} must be at least {least}, got {number}")
@@ -229,13 +217,6 @@ def find_mismatch(
             break
         value, steps = following, steps + 1
     return Mismatches(source, target, incr, rows, stalled_at, steps)
-
-
-def _finite(name: str, value: float) -> float:
-    number = as_float(name, value)
-    if not math.isfinite(number):
-        raise ValueError(f"{name} must be finite, got {number}")
-    return number
 
 
 def _nearest(fmt: Format, x: int) -> float:

@@ -7,23 +7,28 @@ import numbers
 import sys
 from collections.abc import Collection, Iterable, Iterator
 from fractions import Fraction
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from lowbit._arguments import kind_of
 from lowbit._dispatch import find_backend
-from lowbit._typing import Array
+from lowbit._typing import Array, Scalar
 from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE
 from lowbit.overflow import _limits, _nests, _ops, _survey
-from lowbit.overflow._survey import EDGES, NAN, NEGATIVE_INF, POSITIVE_INF
+from lowbit.overflow._survey import NAN, NEGATIVE_INF, POSITIVE_INF
 from lowbit.overflow._warnings import warn
+
+if TYPE_CHECKING:
+    from lowbit.stable import STensor
 
 _INTEGERS = ("bool", "int", "uint")
 
 
-def detect_overflow(var: object, ctx: str = "", *, thresholds: Iterable[float] = ()) -> Any:
+def detect_overflow(
+    var: object, ctx: str = "", *, thresholds: Iterable[float] = ()
+) -> bool | Scalar:
     """Whether `var` holds NaN or inf. If so, it warns on the ``lowbit`` logger.
 
     Args:
@@ -56,9 +61,11 @@ def detect_overflow(var: object, ctx: str = "", *, thresholds: Iterable[float] =
                 continue
             x = _survey.as_floats(backend, "var", x)
             dtype = backend.dtype_name(x)
-        edges, places = _edges(dtype, limits) if limits else ((), [])
+        wanted = [_limits.edge(_BY_DTYPE[dtype], limit) for limit in limits]
+        edges, places = _survey.arranged(wanted) if limits else ((), [])
         answer = _ops.survey_if_known(backend, x, edges)
-        counts = _counts(answer, places)
+        inf = answer[POSITIVE_INF] + answer[NEGATIVE_INF]
+        counts = [answer[NAN], inf] + [answer[place] + inf for place in places]
         if isinstance(answer, list):
             known = [a + b for a, b in zip(known, counts)]
         else:
@@ -97,7 +104,7 @@ def _plain(leaf: Any) -> tuple[Backend, Array]:
         return find_backend("var", x), x
 
 
-def _saturated(stensor: Any) -> Any:
+def _saturated(stensor: STensor) -> Array:
     """Its values, where those that are only too large for the dtype are the dtype's largest."""
     backend = find_backend("var", stensor.data)
     xp = backend.xp
@@ -112,15 +119,3 @@ def _has_no_numbers(x: Array, dtype: str) -> bool:
     """Keys, text, and float0, which is what JAX gives for the gradient of an integer."""
     float0 = dtype == "void" and not x.dtype.itemsize
     return float0 or dtype.startswith(("key<", "str_", "bytes_"))
-
-
-def _edges(dtype: str, limits: list[float]) -> tuple[tuple[int, ...], list[int]]:
-    """Those to ask a survey for, and which place in its answer belongs to each limit."""
-    wanted = [_limits.edge(_BY_DTYPE[dtype], limit) for limit in limits]
-    edges = sorted(wanted)
-    return tuple(edges), [EDGES + edges.index(edge) for edge in wanted]
-
-
-def _counts(answer: Array | list[int], places: list[int]) -> list[Any]:
-    inf = answer[POSITIVE_INF] + answer[NEGATIVE_INF]
-    return [answer[NAN], inf] + [answer[place] + inf for place in places]

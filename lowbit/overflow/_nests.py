@@ -12,12 +12,12 @@ import enum
 import numbers
 import types
 from collections import deque
-from collections.abc import Iterator, Mapping, MappingView
+from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
 from typing import Any
 
 from lowbit._dispatch import find_backend
 
-_COLLECTIONS = (list, tuple, set, frozenset, deque, MappingView, Iterator)
+_COLLECTIONS = (list, tuple, set, frozenset, deque, KeysView, ValuesView, ItemsView, Iterator)
 _WITHOUT_NUMBERS = (str, bytes, type, enum.Enum, types.ModuleType, types.FunctionType)
 
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Generic
 
 from lowbit._arguments import as_bool, as_float, as_int, is_int
 from lowbit._conversion import FLOAT_DTYPES
@@ -43,7 +43,8 @@ def flush_subnormals(x: ArrayT) -> ArrayT:
     zero = codes ^ magnitude if fmt._has_negative_zero else xp.zeros_like(codes)
     if dtype in FLOAT_DTYPES:
         return xp.where(subnormal, backend.bitcast(zero, backend.dtype(dtype)), x)
-    return _survey.from_codes(backend, xp.where(subnormal, zero, codes), dtype)
+    flushed = xp.astype(xp.where(subnormal, zero, codes), codes.dtype)
+    return backend.bitcast(flushed, backend.dtype(dtype))
 
 
 def safe_sum(
@@ -113,10 +114,10 @@ def safe_norm(
     return reduction.result(norm, exponent)
 
 
-class _Reduction:
+class _Reduction(Generic[ArrayT]):
     """An array in float32 or float64, and the powers of two that scale it without rounding."""
 
-    def __init__(self, x: Array, axis: int | Sequence[int] | None, keepdims: bool) -> None:
+    def __init__(self, x: ArrayT, axis: int | Sequence[int] | None, keepdims: bool) -> None:
         self.backend: Backend = find_backend("x", x)
         self.xp = xp = self.backend.xp
         given = self.backend.dtype_name(x)
@@ -166,7 +167,7 @@ class _Reduction:
         bits = (exponent + self.fmt.bias) << self.fmt.mantissa_bits
         return self.backend.bitcast(bits, self.backend.dtype(self.dtype))
 
-    def result(self, scaled: Array, *exponents: Array) -> Any:
+    def result(self, scaled: Array, *exponents: Array) -> ArrayT:
         for exponent in exponents:
             scaled = scaled * self.power(exponent)
         return self.xp.reshape(scaled, self.shape)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lowbit._dispatch import find_backend
-from lowbit._typing import Array
+from lowbit._typing import Array, FullArray, Scalar
 from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE, Format, FormatLike, _as_format
 from lowbit.overflow import _limits, _ops, _survey
-from lowbit.overflow._survey import EDGES, LARGEST, NAN, NEGATIVE_INF, POSITIVE_INF, SMALLEST, ZERO
+from lowbit.overflow._survey import LARGEST, NAN, NEGATIVE_INF, POSITIVE_INF, SMALLEST, ZERO
 from lowbit.rounding import decode
 
 _EXPONENTS = {"float32": range(-149, 128), "float64": range(-1074, 1024)}
@@ -39,16 +39,16 @@ class TensorStats(NamedTuple):
     {-2: 1, 2: 2}
     """
 
-    nan: Any
-    inf: Any
-    zero: Any
-    absmax: Array
-    absmin: Any
-    histogram: Any
-    overflow: Any = None
-    underflow: Any = None
-    subnormal: Any = None
-    headroom: Any = None
+    nan: Scalar
+    inf: Scalar
+    zero: Scalar
+    absmax: Scalar
+    absmin: Scalar
+    histogram: FullArray
+    overflow: Scalar | None = None
+    underflow: Scalar | None = None
+    subnormal: Scalar | None = None
+    headroom: Scalar | None = None
 
     @property
     def exponents(self) -> range:
@@ -65,7 +65,7 @@ class TensorStats(NamedTuple):
         return f"TensorStats({', '.join(shown)})"
 
 
-def _shown(value: Any) -> str:
+def _shown(value: FullArray) -> str:
     try:
         number = value.item()
     except Exception:  # It is traced, or has an axis of examples.
@@ -94,27 +94,22 @@ def tensor_stats(x: Array, fmt: FormatLike | None = None) -> TensorStats:
     return backend._staged(_stats)(backend, target, x)
 
 
-def _edges(dtype: str, target: Format | None) -> tuple[tuple[int, ...], list[int]]:
-    """The edges to ask for, and where the answer has those of the bins and then of `target`."""
-    source, exponents = _BY_DTYPE[dtype], _EXPONENTS[_wide(dtype)]
-    wanted = [_limits.power_edge(source, exponent) for exponent in exponents]
-    wanted.append(source._max_code + 1)
-    if target is not None:
-        limits = (_limits.nonzero_edge, _limits.normal_edge, _limits.overflow_edge)
-        wanted += [limit(source, target) for limit in limits]
-    edges = sorted(set(wanted))
-    places = {edge: EDGES + place for place, edge in enumerate(edges)}
-    return tuple(edges), [places[edge] for edge in wanted]
-
-
 _questions: dict[tuple[str, str], tuple[tuple[int, ...], list[int]]] = {}
 
 
 def question(dtype: str, target: Format | None) -> tuple[tuple[int, ...], list[int]]:
-    """Cached by hand, so that torch.compile can take it for a constant: tracing takes seconds."""
-    key = (dtype, "" if target is None else target._spec)
+    """The edges to ask for, and where the answer has those of the bins and then of `target`.
+
+    Cached by hand, so that torch.compile can take it for a constant: tracing takes seconds.
+    """
+    source, key = _BY_DTYPE[dtype], (dtype, "" if target is None else target._spec)
     if key not in _questions:
-        _questions[key] = _edges(dtype, target)
+        wanted = [_limits.power_edge(source, exponent) for exponent in _EXPONENTS[_wide(dtype)]]
+        wanted.append(source._max_code + 1)
+        if target is not None:
+            limits = (_limits.nonzero_edge, _limits.normal_edge, _limits.overflow_edge)
+            wanted += [limit(source, target) for limit in limits]
+        _questions[key] = _survey.arranged(wanted)
     return _questions[key]
 
 
@@ -134,14 +129,9 @@ def _stats(backend: Backend, target: Format | None, x: Array) -> TensorStats:
         codes, zero = xp.stack([codes[0], xp.where(zero > 0, 0, codes[1])]), zero * 0
     bits = xp.where(reaching[0] > 0, _wide_bits(backend, dtype, codes), 0)
     extremes = backend.bitcast(bits, backend.dtype(_wide(dtype)))
-    found = [
-        answer[NAN],
-        answer[POSITIVE_INF] + answer[NEGATIVE_INF],
-        zero,
-        extremes[0],
-        extremes[1],
-    ]
-    found.append(reaching[:bins] - reaching[1 : bins + 1])
+    inf = answer[POSITIVE_INF] + answer[NEGATIVE_INF]
+    histogram = reaching[:bins] - reaching[1 : bins + 1]
+    found = [answer[NAN], inf, zero, extremes[0], extremes[1], histogram]
     if target is not None:
         nonzero, normal, overflow = reaching[-3], reaching[-2], reaching[-1]
         headroom = _headroom(backend, _wide(dtype), bits[:1], target)[0]

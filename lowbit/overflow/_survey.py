@@ -8,9 +8,8 @@ with the edge 0x4000, which is 2, gives [1, 0, 0, 1, 0x4400, 0x3C00, 1] and then
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
-from lowbit._typing import Array
+from lowbit._typing import Array, ArrayT
 from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE, Format
 from lowbit.rounding._recode import integer_like
@@ -35,9 +34,11 @@ def codes_of(backend: Backend, x: Array) -> Array:
     return backend.bitcast(x, backend.dtype(integer_like(backend.dtype_name(x))))
 
 
-def from_codes(backend: Backend, codes: Array, dtype: str) -> Any:
-    codes = backend.xp.astype(codes, backend.dtype(integer_like(dtype)))
-    return backend.bitcast(codes, backend.dtype(dtype))
+def arranged(wanted: Sequence[int]) -> tuple[tuple[int, ...], list[int]]:
+    """The edges to ask for, and the place in the answer for each of the `wanted` ones."""
+    edges = sorted(set(wanted))
+    places = {edge: EDGES + place for place, edge in enumerate(edges)}
+    return tuple(edges), [places[edge] for edge in wanted]
 
 
 def portably(backend: Backend, edges: Sequence[int], x: Array) -> Array:
@@ -74,7 +75,7 @@ def portably(backend: Backend, edges: Sequence[int], x: Array) -> Array:
     return xp.concat([xp.stack(fields), ordered.shape[0] - xp.astype(below, integer)])
 
 
-def as_floats(backend: Backend, argument: str, x: Array) -> Any:
+def as_floats(backend: Backend, argument: str, x: ArrayT) -> ArrayT:
     """`x` as real floats: integers widened, and a complex number as its two parts."""
     xp, name = backend.xp, backend.dtype_name(x)
     if name in _BY_DTYPE:

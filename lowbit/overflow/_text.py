@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import html
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 
@@ -37,3 +38,19 @@ def html_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def html_lines(lines: Sequence[str]) -> str:
     return "".join(f"<p>{html.escape(line)}</p>" for line in lines)
+
+
+class Tabular(ABC):
+    """A result that prints as a table, if it has rows, and then as some sentences."""
+
+    @abstractmethod
+    def _parts(self) -> tuple[list[str], list[list[str]], list[str]]:
+        """The header, the rows and the sentences."""
+
+    def __repr__(self) -> str:
+        header, rows, notes = self._parts()
+        return "\n".join([*([text_table(header, rows)] if rows else []), *map(printable, notes)])
+
+    def _repr_html_(self) -> str:
+        header, rows, notes = self._parts()
+        return (html_table(header, rows) if rows else "") + html_lines(notes)

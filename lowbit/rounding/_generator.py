@@ -2,6 +2,9 @@
 
 int32 stands in for uint32, which torch can't add or shift, and a pair of them for a 64-bit index,
 which JAX lacks by default. Sums wrap, and right shifts are masked.
+
+Element 37 lies in block 2, of 16 elements, at place 5. The generator turns that block's number into
+16 bytes twice, for two *planes*. R's high byte is byte 5 of one, its low of the other.
 """
 
 from __future__ import annotations
@@ -19,10 +22,13 @@ _ROUNDS = 12
 _ROTATIONS = ((10, 26), (11, 21), (13, 27), (23, 5), (6, 20), (17, 11), (25, 10), (18, 20))
 _PARITY = 0x1BD11BDA
 
-_Wide = tuple[Any, Any]  # The high and low words of 64-bit numbers.
+_Int32 = Any  # An array or a Python int, which mypy can't mix in one expression.
+_Int64 = tuple[_Int32, _Int32]  # The high and the low half.
 
 
-def threefry4x32(counter: Sequence[Any], key: Sequence[Any], rounds: int = _ROUNDS) -> list[Any]:
+def threefry4x32(
+    counter: Sequence[_Int32], key: Sequence[_Int32], rounds: int = _ROUNDS
+) -> list[Array]:
     """Threefry4x32 (Salmon, Moraes, Dror and Shaw, 2011) on words that broadcast together."""
     schedule = [*key, key[0] ^ key[1] ^ key[2] ^ key[3] ^ _PARITY]
     x = [word + schedule[i] for i, word in enumerate(counter)]
@@ -71,7 +77,7 @@ def random_bits(backend: Backend, x: Array, stream: Stream) -> Array:
 
 
 def _origin(backend: Backend, stream: Stream, device: object) -> tuple[Array, bool]:
-    """The high and low words of the key and of the index, and whether that starts a block."""
+    """The high and low halves of the key and of the index, and whether that starts a block."""
     xp, origin = backend.xp, stream.origin
     if isinstance(origin, tuple):
         words = [signed(number >> shift, 32) for number in origin for shift in (32, 0)]
@@ -82,7 +88,7 @@ def _origin(backend: Backend, stream: Stream, device: object) -> tuple[Array, bo
     return xp.asarray(xp.reshape(halves, (*origin.shape[:-1], 4)), device=device), stream.aligned
 
 
-def at_each_index(xp: ModuleType, key: _Wide, index: _Wide, lane: Array) -> Array:
+def at_each_index(xp: ModuleType, key: _Int64, index: _Int64, lane: Array) -> Array:
     """R in the block that holds `index`, at the place in it that the low bits of `lane` give."""
 
     def byte(plane: int) -> Array:
@@ -94,7 +100,7 @@ def at_each_index(xp: ModuleType, key: _Wide, index: _Wide, lane: Array) -> Arra
     return (byte(0) << 8) | byte(1)
 
 
-def _of_whole_blocks(xp: ModuleType, key: _Wide, index: _Wide, device: object) -> Array:
+def _of_whole_blocks(xp: ModuleType, key: _Int64, index: _Int64, device: object) -> Array:
     """R for all the elements of the blocks that hold `index`, joined along the last axis."""
     planes = xp.reshape(xp.arange(2, dtype=xp.int32, device=device), (2, *[1] * index[0].ndim))
     words = xp.stack(_generate(key, index, planes), axis=-1)[..., None]
@@ -103,7 +109,7 @@ def _of_whole_blocks(xp: ModuleType, key: _Wide, index: _Wide, device: object) -
     return xp.reshape(bits, (*bits.shape[:-3], bits.shape[-3] * BLOCK))
 
 
-def _generate(key: _Wide, index: _Wide, plane: Array | int) -> list[Any]:
+def _generate(key: _Int64, index: _Int64, plane: Array | int) -> list[Array]:
     high, low = index
     counter = [_shift_right(low, 4) | (high << 28), _shift_right(high, 4), plane, 0]
     return threefry4x32(counter, [key[1], key[0], 0, 0])
@@ -111,7 +117,7 @@ def _generate(key: _Wide, index: _Wide, plane: Array | int) -> list[Any]:
 
 def _indices(
     xp: ModuleType, origin: Array, sizes: Sequence[int], strides: Sequence[int], device: object
-) -> tuple[_Wide, _Wide]:
+) -> tuple[_Int64, _Int64]:
     """The key, and the first index + the sum of position * stride over a grid of `sizes`."""
     shape = (*origin.shape[:-1], *[1] * len(sizes))
     words = [xp.reshape(origin[..., i], shape) for i in range(4)]
@@ -124,18 +130,18 @@ def _indices(
         if isinstance(size * stride, int) and size * stride <= 2**32:
             index = _add(index, (0, positions * signed(stride, 32)))
         else:
-            index = _add(index, _multiply(positions, _wide(xp, stride)))
+            index = _add(index, _multiply(positions, _halves(xp, stride)))
     return (words[0], words[1]), index
 
 
-def _wide(xp: ModuleType, number: int) -> _Wide:
+def _halves(xp: ModuleType, number: int) -> _Int64:
     if isinstance(number, int):
         return signed(number >> 32, 32), signed(number, 32)
     array = xp.asarray(number)  # A symbolic size, in an exported program.
     return xp.astype(array >> 16 >> 16, xp.int32), xp.astype(array, xp.int32)
 
 
-def _multiply(positions: Array, stride: _Wide) -> _Wide:
+def _multiply(positions: Array, stride: _Int64) -> _Int64:
     low, high = positions & 0xFFFF, _shift_right(positions, 16)
     by_low, by_high = stride[1] & 0xFFFF, _shift_right(stride[1], 16)
     product = (positions * stride[0] + high * by_high, low * by_low)
@@ -144,7 +150,7 @@ def _multiply(positions: Array, stride: _Wide) -> _Wide:
     return product
 
 
-def _add(a: _Wide, b: _Wide) -> _Wide:
+def _add(a: _Int64, b: _Int64) -> _Int64:
     low = a[1] + b[1]
     carry = _shift_right((a[1] & b[1]) | ((a[1] | b[1]) & ~low), 31)
     return a[0] + b[0] + carry, low

@@ -19,7 +19,7 @@ from lowbit._typing import Array
 from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE, Format
 
-_FLOAT64_HIGH_WORD = Format(11, 20)
+_FLOAT64_HIGH_HALF = Format(11, 20)
 _TAIL = 29  # float64's significand is kept as 24 bits, and a tail of this many.
 _FRACTION = 30  # Thresholds are fractions of one step, in this many bits.
 
@@ -43,15 +43,15 @@ def apply(backend: Backend, conversion: Conversion, x: Array, random: Array | No
         assert random is not None
         return random
     xp, fmt = backend.xp, conversion.fmt
-    words, low_words = _to_words(backend, x, conversion.source)
+    codes, low_half = _as_int32(backend, x, conversion.source)
     if conversion.operation != "decode":
-        number = _split(backend, words, low_words, _layout(conversion.source), fmt)
-        words = _join(xp, number, conversion, random)
+        number = _split(backend, codes, low_half, _layout(conversion.source), fmt)
+        codes = _join(xp, number, conversion, random)
     if conversion.operation != "encode":
         layout = _layout(conversion.result)
-        exact = _split(backend, words, None, fmt, layout)
-        words = _join(xp, exact, Conversion("encode", layout, "", ""), None)
-    result = _from_words(backend, words, conversion.result)
+        exact = _split(backend, codes, None, fmt, layout)
+        codes = _join(xp, exact, Conversion("encode", layout, "", ""), None)
+    result = _as_dtype(backend, codes, conversion.result)
     if conversion.operation == "round_to" and not fmt.has_nan:
         # Chosen as integers: a select of floats may rewrite a NaN's payload.
         integer = backend.dtype(integer_like(conversion.source))
@@ -61,7 +61,7 @@ def apply(backend: Backend, conversion: Conversion, x: Array, random: Array | No
 
 
 def _layout(dtype: str) -> Format:
-    return _FLOAT64_HIGH_WORD if dtype == "float64" else _BY_DTYPE[dtype]
+    return _FLOAT64_HIGH_HALF if dtype == "float64" else _BY_DTYPE[dtype]
 
 
 def _width(dtype: str) -> int:
@@ -73,18 +73,18 @@ def integer_like(dtype: str) -> str:
     return "uint8" if _width(dtype) == 8 else f"int{_width(dtype)}"
 
 
-def _to_words(backend: Backend, x: Array, dtype: str) -> tuple[Array, Array | None]:
+def _as_int32(backend: Backend, x: Array, dtype: str) -> tuple[Array, Array | None]:
     """The top 32 bits of each element, or all if fewer, and for float64 the other 32."""
     xp = backend.xp
     bits = backend.bitcast(x, backend.dtype(integer_like(dtype)))
     if dtype == "float64":
         return xp.astype(bits >> 32, xp.int32), xp.astype(bits, xp.int32)
-    words = xp.astype(bits, xp.int32, copy=False)
-    return words & 0xFFFF if _width(dtype) == 16 else words, None
+    codes = xp.astype(bits, xp.int32, copy=False)
+    return codes & 0xFFFF if _width(dtype) == 16 else codes, None
 
 
-def _from_words(backend: Backend, words: Array, dtype: str) -> Array:
-    bits = backend.xp.astype(words, backend.dtype(integer_like(dtype)), copy=False)
+def _as_dtype(backend: Backend, codes: Array, dtype: str) -> Array:
+    bits = backend.xp.astype(codes, backend.dtype(integer_like(dtype)), copy=False)
     return backend.bitcast(bits << 32 if dtype == "float64" else bits, backend.dtype(dtype))
 
 
@@ -93,18 +93,18 @@ def _sign_mask(fmt: Format) -> int:
 
 
 def _split(
-    backend: Backend, words: Array, low_words: Array | None, fmt: Format, target: Format
+    backend: Backend, codes: Array, low_half: Array | None, fmt: Format, target: Format
 ) -> _Number:
     xp, m = backend.xp, fmt.mantissa_bits
-    magnitude = words & ~_sign_mask(fmt)
-    negative = magnitude != words
+    magnitude = codes & ~_sign_mask(fmt)
+    negative = magnitude != codes
     field = xp.clip(magnitude >> m, min=fmt._sign_bits)
     significand = magnitude - ((field - 1) << m)
     point, tail = max(m, target.mantissa_bits), None
-    if low_words is not None:
-        significand = (significand << 3) | ((low_words >> _TAIL) & 7)
-        point, tail = m + 3, low_words & (2**_TAIL - 1)
-        magnitude = magnitude | xp.astype(low_words != 0, xp.int32)
+    if low_half is not None:
+        significand = (significand << 3) | ((low_half >> _TAIL) & 7)
+        point, tail = m + 3, low_half & (2**_TAIL - 1)
+        magnitude = magnitude | xp.astype(low_half != 0, xp.int32)
     elif target._min_exponent < fmt._min_exponent:
         # Subnormals may be normal in the target. The exact float of an integer finds its top bit.
         top_bit = (backend.bitcast(xp.astype(significand, xp.float32), xp.int32) >> 23) - 127
@@ -116,7 +116,7 @@ def _split(
     inf = magnitude == (fmt._max_code + 1 if fmt.has_inf else -1)
     nan = magnitude > fmt._max_code + fmt.has_inf
     if fmt.specials == "fnuz":
-        nan = nan | (words == _sign_mask(fmt))
+        nan = nan | (codes == _sign_mask(fmt))
     return _Number(negative, field, significand, tail, inf, nan, point, fmt)
 
 

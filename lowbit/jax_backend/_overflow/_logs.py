@@ -26,7 +26,7 @@ from lowbit.overflow._survey import (
     count_dtype,
 )
 from lowbit.overflow._watching.families import PRODUCTS, SHRINKING, repeats
-from lowbit.overflow._watching.measure import BEYOND, NOT_LOST, WORDS, of_number
+from lowbit.overflow._watching.measure import BEYOND, NOT_LOST, TALLY_LENGTH, of_number
 from lowbit.overflow._watching.origins import LEAST_SHARE
 
 _SIGNS = 4  # NaN, inf, some underflow, and underflow of nearly everything.
@@ -53,7 +53,7 @@ def _width(block: Block) -> int:
 
 def _blank(*shape: int) -> np.ndarray[Any, Any]:
     """Surveys of nothing."""
-    return np.zeros((*shape, WORDS), count_dtype(ARRAYS))
+    return np.zeros((*shape, TALLY_LENGTH), count_dtype(ARRAYS))
 
 
 def empty(block: Block) -> Logs:
@@ -74,7 +74,7 @@ def record(block: Block, surveys: dict[Probe, jax.Array], clock: tuple[jax.Array
     used = (probe for site in sites for probe in probes_of(*site) if probe is not None)
     probes = list(dict.fromkeys([*block.probes, *used]))
     table = jnp.concatenate([*(surveys[probe] for probe in probes), _blank()])
-    table = table.reshape(-1, WORDS)
+    table = table.reshape(-1, TALLY_LENGTH)
     if not sites:
         return empty(block)[block.number]._replace(ran=np.True_, table=table[: len(block.probes)])
     places, width = {probe: i for i, probe in enumerate(probes)}, _width(block)
@@ -85,7 +85,7 @@ def record(block: Block, surveys: dict[Probe, jax.Array], clock: tuple[jax.Array
     rows = table[index]
     shown = _signs(sites, rows, np.array([*(probe.size for probe in probes), 0])[index])
     when = jnp.where(shown[..., None], jnp.stack(clock), NEVER)
-    rows = jnp.broadcast_to(rows[:, None], (len(sites), _SIGNS, width, WORDS))
+    rows = jnp.broadcast_to(rows[:, None], (len(sites), _SIGNS, width, TALLY_LENGTH))
     return Log(np.True_, table[: len(block.probes)], when, rows)
 
 
@@ -129,7 +129,7 @@ def merge(earlier: Logs, later: Logs) -> Logs:
 
 
 def _merged(old: Log, new: Log) -> Log:
-    least = (np.arange(WORDS) == SMALLEST) & (old.table > 0) & (new.table > 0)
+    least = (np.arange(TALLY_LENGTH) == SMALLEST) & (old.table > 0) & (new.table > 0)
     table = jnp.where(least, jnp.minimum(old.table, new.table), jnp.maximum(old.table, new.table))
     seen = old.when[..., :1] != NEVER
     rows = jnp.where(seen[..., None], old.rows, new.rows)

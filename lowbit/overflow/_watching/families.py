@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
-from lowbit._typing import Array
+from lowbit._typing import ArrayT
 from lowbit.formats import Format
 from lowbit.overflow._watching.measure import Measure
 
@@ -111,7 +112,9 @@ def stays_wide(family: Family, operands: Sequence[Promoted]) -> bool:
     return any(each.wide for each in arrays) and not any(each.weight for each in arrays)
 
 
-def undefined(xp: Any, family: Family, operands: Sequence[Array], masks: Sequence[Any]) -> Any:
+def undefined(
+    xp: ModuleType, family: Family, operands: Sequence[ArrayT], masks: Sequence[ArrayT | None]
+) -> ArrayT:
     """Which elements of an integer result stem from a cast of inf or NaN.
 
     `masks` has the same for each operand, or None. A choice is `(condition, if true, if false)`.

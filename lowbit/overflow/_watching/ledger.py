@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lowbit.formats import Format
 from lowbit.overflow._watching.families import Operation
 from lowbit.overflow._watching.measure import Measure, is_mask
 from lowbit.overflow._watching.origins import Finding
+
+Time = tuple[int, ...]  # The steps of the loops around an operation, and its place in the program.
 
 
 class Site(NamedTuple):
@@ -22,7 +24,7 @@ class Site(NamedTuple):
 class Origin:
     """One kind of trouble at one site, however often it came."""
 
-    def __init__(self, site: Site, op: Operation, finding: Finding, when: Any) -> None:
+    def __init__(self, site: Site, op: Operation, finding: Finding, when: Time) -> None:
         self.site, self.finding, self.when = site, finding, when
         self.kind, self.family, self.fmt, self.mask = finding.kind, op.family, op.fmt, finding.mask
         self.forecast = op.predicted and self.kind in ("overflow", "underflow")
@@ -60,12 +62,12 @@ class Ledger:
         self.shows = False  # A result holds inf or NaN.
 
     def enter(
-        self, site: Site, op: Operation, finding: Finding, tainted: bool = False, when: Any = None
+        self, site: Site, op: Operation, finding: Finding, tainted: bool = False, when: Time = ()
     ) -> Origin:
         """`when` sorts origins by time. By default that is the order in which they are entered."""
         origin = self.origins.get((site, finding.kind))
         if origin is None:
-            origin = Origin(site, op, finding, len(self.origins) if when is None else when)
+            origin = Origin(site, op, finding, when or (len(self.origins),))
             spoilt = any(each.bad for each in op.operands)
             origin.consequence = spoilt and (tainted or self.any_harmful())
             self.origins[site, finding.kind] = origin

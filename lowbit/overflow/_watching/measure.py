@@ -17,7 +17,7 @@ from lowbit.overflow._survey import EDGES
 
 # Where a survey has its counts for a gauge's two edges, and how long it is.
 NOT_LOST, BEYOND = EDGES, EDGES + 1
-WORDS = EDGES + 2
+TALLY_LENGTH = EDGES + 2
 
 # Nothing computes magnitudes like these: they are masks, made from the lowest value of a dtype.
 _MASK = 2.0**120

@@ -99,13 +99,8 @@ def _overflow(op: Operation, count: int) -> Finding:
     return Finding("overflow", detail, count, count / op.result.size, magnitude, saturated, mask)
 
 
-_EXACT_INFS = {
-    F.DIVIDE: "x / 0",
-    F.INVERT: "1 / 0",
-    F.POWER: "0 to a negative power",
-    F.LOG: "log(0)",
-}
-_EXACT_INFS[F.POINTWISE] = _EXACT_INFS[F.OTHER] = "x / 0"
+_EXACT_INFS = {F.INVERT: "1 / 0", F.POWER: "0 to a negative power", F.LOG: "log(0)"}
+_EXACT_INFS.update(dict.fromkeys((F.DIVIDE, F.POINTWISE, F.OTHER), "x / 0"))
 
 
 def _exact_infs(op: Operation) -> int:

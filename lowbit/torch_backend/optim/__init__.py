@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lowbit.optimizers import _rules
-from lowbit.torch_backend.optim._base import StochasticOptimizer, refuse_unsupported
+from lowbit.torch_backend.optim._base import StochasticOptimizer, as_python, refuse_unsupported
 
 # They are defined here because a pickled optimizer names its class's module.
 __all__ = ["SGD", "AdamW"]
@@ -53,6 +53,7 @@ class AdamW(StochasticOptimizer, torch.optim.AdamW):
         seed: int = 0,
     ) -> None:
         refuse_unsupported(capturable=capturable, differentiable=differentiable)
+        lr, betas = as_python(lr), as_python(tuple(betas))  # torch refuses NumPy's betas.
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize)
         self._set_default_seed(seed)
 
@@ -107,6 +108,7 @@ class SGD(StochasticOptimizer, torch.optim.SGD):
         seed: int = 0,
     ) -> None:
         refuse_unsupported(differentiable=differentiable)
+        lr = as_python(lr)  # A scheduler saves it too.
         super().__init__(params, lr, momentum, dampening, weight_decay, nesterov, maximize=maximize)
         self._set_default_seed(seed)
 

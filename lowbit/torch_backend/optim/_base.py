@@ -48,7 +48,7 @@ class StochasticOptimizer(torch.optim.Optimizer):
         """torch's, with NumPy's numbers as Python's: `torch.load` refuses those."""
         saved = super().state_dict()
         for group in saved["param_groups"]:
-            group.update({name: _as_python(value) for name, value in group.items()})
+            group.update({name: as_python(value) for name, value in group.items()})
         return saved
 
     @torch.compiler.disable
@@ -138,9 +138,9 @@ class StochasticOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
 
 
-def _as_python(value: object) -> object:
+def as_python(value: Any) -> Any:
     if type(value) is tuple:
-        return tuple(map(_as_python, value))
+        return tuple(map(as_python, value))
     return value.item() if isinstance(value, np.generic) else value
 
 
