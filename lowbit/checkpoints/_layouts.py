@@ -122,9 +122,9 @@ def _is_codes(tensor: Entry) -> bool:
 
 def _claim(codes: Stored, free: dict[str, Stored], declared: Declared) -> Weight | None:
     """The weight whose codes these are, if any. Its parts leave `free`."""
-    module, leaf = split(codes.name)
-    for layout in LAYOUTS:
-        if codes.dtype in layout.dtypes and (match := re.fullmatch(layout.codes, codes.name, re.S)):
+    for layout, pattern in zip(LAYOUTS, _PATTERNS):
+        if codes.dtype in layout.dtypes and (match := pattern.fullmatch(codes.name)):
+            module, leaf = split(codes.name)
             name = "weight" if match[1] is None else match[1]
             parts = [each.format(name=name, module=module, leaf=leaf) for each in layout.companions]
             if all(part in free for part in parts):
@@ -347,3 +347,4 @@ LAYOUTS = (
     *(Layout(r"(.*)", _PACKED_BITS, (scale, "{name}_scale_2"), _nvfp4) for scale in _SCALE_NAMES),
     *(Layout(r"(.*)", _PACKED_BITS, (scale,), _bare_mxfp4) for scale in _SCALE_NAMES),
 )
+_PATTERNS = [re.compile(layout.codes, re.DOTALL) for layout in LAYOUTS]

@@ -20,7 +20,7 @@ from lowbit.checkpoints._safetensors import Entry, numpy_dtype
 from lowbit.checkpoints._tensor_report import MOST_LOST
 from lowbit.checkpoints._weights import Meter, Slab, Weight
 from lowbit.formats import _BY_DTYPE, Format
-from lowbit.overflow._ops import survey
+from lowbit.overflow._ops import survey_if_known
 from lowbit.overflow._text import counted
 from lowbit.overflow._watching.measure import Measure, gauge
 from lowbit.quantization import Scheme, quantize
@@ -190,4 +190,6 @@ def _unit(weight: Weight, scheme: Scheme) -> tuple[int, tuple[int, ...]]:
 def _measure(slab: Slab, fmt: Format) -> Measure:
     """What `tensor_stats` would count, without its histogram, which is most of its time."""
     how = gauge(slab.dtype.name, fmt)
-    return how.read(survey(find_backend("slab", slab), slab, how.edges)[:].tolist(), slab.size)
+    tally = survey_if_known(find_backend("slab", slab), slab, how.edges)
+    assert isinstance(tally, list)  # NumPy is never traced.
+    return how.read(tally, slab.size)

@@ -10,6 +10,7 @@ writes a file only from tensors that are all in memory. The tests hold this modu
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import os
@@ -58,6 +59,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
+@functools.cache
 def bits_of(dtype: str) -> int:
     return _BY_DTYPE[dtype].bits if dtype in _BY_DTYPE else 8 * np.dtype(dtype).itemsize
 

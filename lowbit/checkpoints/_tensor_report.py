@@ -64,7 +64,8 @@ def report_on(weight: Weight, slabs: Iterable[Slab], fmt: Format | None) -> Tens
             counts[name] += int(getattr(stats, name))
         absmax = max(absmax, float(stats.absmax))
         absmin = min(absmin, float(stats.absmin) or absmin)
-        histogram.update({e: n for e, n in zip(stats.exponents, stats.histogram.tolist()) if n})
+        for place in stats.histogram.nonzero()[0].tolist():
+            histogram[stats.exponents[place]] += int(stats.histogram[place])
     if fmt is not None:
         counts["headroom"] = math.log2(fmt.max) - math.log2(absmax) if absmax else math.inf
     counts.update(absmax=absmax, absmin=absmin if absmax else 0.0)
