@@ -1,6 +1,6 @@
 """All that lowbit knows of JAX's private attributes, parameters and names, in every version.
 
-``while_parts(params)`` reads a while loop's ``cond_nconsts``. If a JAX has dropped that, the
+`flow_of` reads a while loop's ``cond_nconsts``. If a JAX has dropped that, the
 call raises `MissingInternal`, and programs without such a loop go on working. Nothing is looked up
 on import. A name that is only compared with text would fail silently, so the functions at the end
 look for each in a small program that is known to have it.
@@ -10,9 +10,11 @@ from __future__ import annotations
 
 import functools
 import inspect
+import math
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import jax
@@ -97,31 +99,54 @@ def function_name(equation: JaxprEqn) -> str | None:
 
 def jaxprs_in(equation: JaxprEqn) -> list[Jaxpr]:
     leaves = jax.tree.leaves(list(equation.params.values()))
-    return [getattr(x, "jaxpr", x) for x in leaves if isinstance(x, (Jaxpr, ClosedJaxpr))]
+    opened = [x.jaxpr if isinstance(x, ClosedJaxpr) else x for x in leaves]
+    return [x for x in opened if isinstance(x, Jaxpr)]
 
 
-def cond_parts(params: Params) -> tuple[Sequence[ClosedJaxpr], Sequence[Sequence[str] | None]]:
-    """The branches. If the platform chooses, also the platforms of each, with None for any."""
-    return _parameter(params, "branches"), params.get("branches_platforms") or ()
+class Body(NamedTuple):
+    """A jaxpr whose first arguments are the operands from `start` to `stop`, on every turn."""
+
+    jaxpr: ClosedJaxpr
+    start: int
+    stop: int
 
 
-def while_parts(params: Params) -> tuple[ClosedJaxpr, int, ClosedJaxpr, int]:
-    """The condition, and how many constant operands it has. Then the same of the body."""
-    names = "cond_jaxpr", "cond_nconsts", "body_jaxpr", "body_nconsts"
-    return tuple(_parameter(params, name) for name in names)
+class Flow(NamedTuple):
+    """A scan, a while or a cond. A body's other arguments come from the operands from `first` on:
+    `carried` values that each turn hands to the next, and then a slice of each that is scanned."""
+
+    name: str
+    bodies: tuple[Body, ...]  # A scan's one, a while's condition and body, or the branches.
+    first: int
+    carried: int = 0
+    length: int = 0
+    reverse: bool = False
+    unroll: int = 1
 
 
-def scan_parts(params: Params) -> tuple[ClosedJaxpr, int, int]:
-    """The body, how many of the operands are constant, and how many after them are carried."""
-    body, layout = _parameter(params, "jaxpr"), _parameter(params, "num_carry", "ft_in")
-    if "num_carry" in params:
-        return body, _parameter(params, "num_consts"), layout
-    constant, carried, _ = _attribute(layout, "unpack")()
-    return body, len(constant), len(carried)
+def flow_of(equation: JaxprEqn) -> Flow | None:
+    name, count = equation.primitive.name, len(equation.invars)
+    read = functools.partial(_parameter, equation.params)
+    if name == "cond":
+        return Flow(name, tuple(Body(branch, 1, count) for branch in read("branches")), count)
+    if name == "while":
+        split, first = read("cond_nconsts"), read("cond_nconsts") + read("body_nconsts")
+        bodies = Body(read("cond_jaxpr"), 0, split), Body(read("body_jaxpr"), split, first)
+        return Flow(name, bodies, first, count - first)
+    if name != "scan":
+        return None
+    if "num_carry" in equation.params:
+        carried, first = read("num_carry"), read("num_consts")
+    else:
+        first, carried = map(len, list(_attribute(read("num_carry", "ft_in"), "unpack")())[:2])
+    options = map(read, ("length", "reverse", "unroll"))
+    return Flow(name, (Body(read("jaxpr"), 0, first),), first, carried, *options)
 
 
-def scan_options(params: Params) -> tuple[int, bool, int]:
-    return tuple(_parameter(params, name) for name in ("length", "reverse", "unroll"))
+def branches_by_platform(params: Params) -> dict[str, ClosedJaxpr]:
+    """Of a cond, if the platform is what chooses. "default" is for any other."""
+    pairs = zip(params.get("branches_platforms") or (), _parameter(params, "branches"))
+    return {name: branch for names, branch in pairs for name in names or ["default"]}
 
 
 def solver(params: Params) -> tuple[ClosedJaxpr, slice, slice]:
@@ -154,9 +179,22 @@ def leave_composites_to(primitive: Primitive) -> None:
     setattr(primitive, "is_high", lambda *_, **__: False)  # noqa: B010
 
 
-def with_float64() -> Any:
+def with_float64() -> AbstractContextManager[object]:
     """A context in which this thread, and no other, has float64."""
     return _attribute(jax if hasattr(jax, "enable_x64") else jax.experimental, "enable_x64")(True)
+
+
+def is_for_export(lowering: object) -> bool:
+    return _attribute(lowering, "module_context.lowering_parameters.for_export")
+
+
+def shard_count(lowering: object) -> int:
+    """Among how many devices XLA may yet split the operands."""
+    axes = _attribute(lowering, "module_context.axis_context")
+    if hasattr(axes, "mesh"):  # Inside shard_map.
+        manual = _attribute(axes, "manual_axes")
+        return math.prod(n for name, n in axes.mesh.shape.items() if name not in manual)
+    return getattr(axes, "num_devices", 1)
 
 
 def is_debugging(equation: JaxprEqn) -> bool:

@@ -26,7 +26,7 @@ from lowbit._op import Call, Op, Plan
 from lowbit._stream import Stream
 from lowbit._typing import Shape
 from lowbit.backend import Backend
-from lowbit.jax_backend import _keys, _xla
+from lowbit.jax_backend import _internals, _keys, _xla
 
 
 class _Settings(NamedTuple):
@@ -125,12 +125,12 @@ class _Operator(Generic[Plan]):
         return results, [0] * len(results)
 
     def _lower(self, context: Any, *operands: object, settings: _Settings, cpu: bool) -> Any:
-        shards = _shard_count(context)
+        shards = _internals.shard_count(context)
         in_core = (
             cpu
             and settings.native
             and shards == 1
-            and not context.module_context.lowering_parameters.for_export
+            and not _internals.is_for_export(context)
             and 0 not in (*context.avals_in[0].shape, *context.avals_out[0].shape)
             and _xla.handlers_available()
         )
@@ -150,14 +150,6 @@ _OPERATORS: dict[str, _Operator[Any]] = {}
 
 def register(backend: Backend, op: Op[Plan]) -> None:
     _OPERATORS[op.name] = _Operator(backend, op)
-
-
-def _shard_count(context: Any) -> int:
-    """Among how many devices XLA may yet split the operands."""
-    axes = context.module_context.axis_context
-    if hasattr(axes, "mesh"):  # Inside shard_map.
-        return math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
-    return getattr(axes, "num_devices", 1)
 
 
 def _partitioned(

@@ -11,9 +11,9 @@ The walk keeps the variables and goes inside calls. This one finds the longest c
 >>> Depth().run(jax.make_jaxpr(lambda x: jax.jit(lambda y: y * y + 1)(-x))(1.0), [0])
 [3]
 
-Where it meets a scan, a while or a cond, `flow_of` takes that apart, and `rebuild` makes the same
-loop or choice around bodies that the subclass runs in its own way. To go inside of one more such
-primitive, teach it to those two.
+Where it meets a scan, a while or a cond, `_internals.flow_of` takes that apart, and `rebuild` makes
+the same loop or choice around bodies that the subclass runs in its own way. To go inside of one
+more such primitive, teach it to those two.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from __future__ import annotations
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, Callable, Generic, NamedTuple, TypeVar
+from typing import Any, Callable, Generic, TypeVar
 
 import jax
 from jax import lax
@@ -29,14 +29,13 @@ from jax.core import AbstractValue
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Literal, Var
 
 from lowbit.jax_backend import _internals
+from lowbit.jax_backend._internals import Flow
 
 Value = TypeVar("Value")
 Notes = TypeVar("Notes")
 
 Path = tuple[JaxprEqn, ...]
 """An equation, after those of the calls and loops around it."""
-
-FLOWS = ("cond", "scan", "while")
 
 
 class Walk(ABC, Generic[Value]):
@@ -84,73 +83,30 @@ class Walk(ABC, Generic[Value]):
         return list(map(read, jaxpr.outvars))
 
 
-class Body(NamedTuple):
-    """A jaxpr whose first arguments are the operands from `start` to `stop`, on every turn."""
-
-    jaxpr: ClosedJaxpr
-    start: int
-    stop: int
-
-
-class Flow(NamedTuple):
-    """A scan, a while or a cond. A body's other arguments come from the operands from `first` on:
-    `carried` values that each turn hands to the next, and then a slice of each that is scanned."""
-
-    name: str
-    bodies: tuple[Body, ...]  # A scan's one, a while's condition and body, or the branches.
-    first: int
-    carried: int = 0
-    length: int = 0
-    reverse: bool = False
-    unroll: int = 1
-
-
-def flow_of(equation: JaxprEqn) -> Flow | None:
-    name, params, count = equation.primitive.name, equation.params, len(equation.invars)
-    if name == "cond":
-        branches, _ = _internals.cond_parts(params)
-        return Flow(name, tuple(Body(branch, 1, count) for branch in branches), count)
-    if name == "scan":
-        body, first, carried = _internals.scan_parts(params)
-        return Flow(name, (Body(body, 0, first),), first, carried, *_internals.scan_options(params))
-    if name == "while":
-        condition, split, body, more = _internals.while_parts(params)
-        first = split + more
-        bodies = Body(condition, 0, split), Body(body, split, first)
-        return Flow(name, bodies, first, count - first)
-    return None
-
-
 RunBody = Callable[[int, list[Any], Notes], tuple[list[Any], Notes]]
 """Takes the body's number, the arguments that change, and notes. Gives results and new notes."""
+Ran = tuple[list[Value], Notes]
 
 
-def rebuild(
-    flow: Flow, operands: list[Value], run: RunBody[Notes], notes: Notes
-) -> tuple[list[Value], Notes]:
+def rebuild(flow: Flow, args: list[Value], run: RunBody[Notes], notes: Notes) -> Ran[Value, Notes]:
     """Values may be any pytrees. So may `notes`, which pass through each body that runs."""
     if flow.name == "cond":
         branches = [functools.partial(run, number, []) for number in range(len(flow.bodies))]
-        return lax.switch(operands[0], branches, notes)
-    changing = operands[flow.first :]
-    return (_scan if flow.name == "scan" else _while)(flow, changing, run, notes)
+        return lax.switch(args[0], branches, notes)
+    if flow.name == "while":
+        return _while(args[flow.first :], run, notes)
 
-
-def _scan(
-    flow: Flow, operands: list[Value], run: RunBody[Notes], notes: Notes
-) -> tuple[list[Value], Notes]:
-    def turn(state: tuple[list[Value], Notes], slices: list[Value]) -> tuple[Any, list[Value]]:
-        results, notes = run(0, [*state[0], *slices], state[1])
+    def turn(state: Ran[Value, Notes], xs: list[Value]) -> tuple[Ran[Value, Notes], list[Value]]:
+        results, notes = run(0, [*state[0], *xs], state[1])
         return (results[: flow.carried], notes), results[flow.carried :]
 
-    start, scanned = (operands[: flow.carried], notes), operands[flow.carried :]
+    split = flow.first + flow.carried
+    start, scanned = (args[flow.first : split], notes), args[split:]
     (carry, notes), stacked = lax.scan(turn, start, scanned, flow.length, flow.reverse, flow.unroll)
     return [*carry, *stacked], notes
 
 
-def _while(
-    _: Flow, operands: list[Value], run: RunBody[Notes], notes: Notes
-) -> tuple[list[Value], Notes]:
+def _while(operands: list[Value], run: RunBody[Notes], notes: Notes) -> Ran[Value, Notes]:
     """Under vmap the condition has an answer for each example, and those that are done stay."""
 
     def tested(carry: list[Value], notes: Notes) -> tuple[jax.Array, list[Value], Notes]:

@@ -3,21 +3,29 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
 
 from lowbit import _extras, rounding
 from lowbit._arguments import as_uint64
+from lowbit._typing import Key
 from lowbit.jax_backend import _keys
 from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.optimizers import _rounding
 
+if TYPE_CHECKING:
+    import optax
+
 __all__ = ["adamw", "apply_updates"]
 
+_Path = tuple[object, ...]  # Of a parameter in its tree.
 
-def apply_updates(params: Any, updates: Any, key: Any) -> Any:
+
+def apply_updates(params: optax.Params, updates: optax.Updates, key: Key) -> optax.Params:
     """`optax.apply_updates`, adding in float32 and rounding narrow parameters stochastically.
 
     Args:
@@ -35,7 +43,7 @@ def apply_updates(params: Any, updates: Any, key: Any) -> Any:
     """
     key = _keys.checked_key(key)
 
-    def apply(path: Any, parameter: Any, update: Any) -> Any:
+    def apply(path: _Path, parameter: Array | None, update: Array) -> Array | None:
         if parameter is None:
             return None
         dtype = jnp.asarray(parameter).dtype
@@ -48,18 +56,18 @@ def apply_updates(params: Any, updates: Any, key: Any) -> Any:
 
 
 def adamw(
-    learning_rate: Any,
-    b1: Any = 0.9,
-    b2: Any = 0.999,
-    eps: Any = 1e-8,
-    eps_root: Any = 0.0,
-    mu_dtype: Any = None,
-    weight_decay: Any = 1e-4,
-    mask: Any = None,
+    learning_rate: optax.ScalarOrSchedule,
+    b1: float | Array = 0.9,
+    b2: float | Array = 0.999,
+    eps: float | Array = 1e-8,
+    eps_root: float | Array = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    mask: object = None,
     *,
     nesterov: bool = False,
-    seed: Any = 0,
-) -> Any:
+    seed: Key = 0,
+) -> optax.GradientTransformationExtraArgs:
     """`optax.adamw`, computing in float32 and rounding each 16-bit write stochastically.
 
     The moments of bfloat16 and float16 parameters are bfloat16, which makes 6 bytes a parameter.
@@ -87,9 +95,9 @@ def adamw(
 
     seed = _keys.checked_key(seed if hasattr(seed, "dtype") else as_uint64("seed", seed, "a key"))
     for name, decay in (("b1", b1), ("b2", b2)):
-        if _is_narrow(getattr(decay, "dtype", float)):
+        if _is_narrow(dtype := getattr(decay, "dtype", float)):
             raise TypeError(
-                f"{name} is {decay.dtype}, too coarse to tell 0.999 from 1: pass a float, or give "
+                f"{name} is {dtype}, too coarse to tell 0.999 from 1: pass a float, or give "
                 "optax.inject_hyperparams hyperparam_dtype=jnp.float32"
             )
     if mu_dtype is not None:
@@ -98,7 +106,7 @@ def adamw(
         learning_rate, b1, b2, eps, eps_root, None, weight_decay, mask, nesterov=nesterov
     )
 
-    def init(params: Any) -> Any:
+    def init(params: optax.Params) -> optax.OptState:
         adam, *rest = wide.init(params)
         mu = jax.tree.map(functools.partial(_new_moment, dtype=mu_dtype), adam.mu)
         return (adam._replace(mu=mu, nu=jax.tree.map(_new_moment, adam.nu)), *rest)
@@ -121,9 +129,9 @@ def adamw(
     return optax.GradientTransformationExtraArgs(init, update)
 
 
-def _written(key: Any, path: Any, step: Any, gradient: Any, parameter: Any, *moments: Any) -> Any:
+def _written(key: Array, path: _Path, step: Array | None, *leaves: Array) -> tuple[object, ...]:
     """One parameter's update and moments, from wide ones. The old moments give the dtypes."""
-    mu, nu, old_mu, old_nu = moments
+    gradient, parameter, mu, nu, old_mu, old_nu = leaves
     if step is None:
         return None, old_mu, old_nu
     dtype = jnp.result_type(parameter)
@@ -144,46 +152,46 @@ def _written(key: Any, path: Any, step: Any, gradient: Any, parameter: Any, *mom
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2, 3))
 @functools.partial(jax.jit, static_argnums=(2, 3), inline=True)
-def _rounded(x: Any, random: Any, dtype: Any, write: int) -> Any:
+def _rounded(x: Array, random: Array, dtype: jnp.dtype[Any], write: int) -> Array:
     if not _is_narrow(dtype):
         return x.astype(dtype)
     return _rounding.rounded(ARRAYS, x.astype(jnp.float32), dtype.name, random, write)
 
 
 @_rounded.defjvp
-def _(dtype: Any, write: int, primals: Any, tangents: Any) -> Any:
+def _(dtype: DTypeLike, write: int, primals: Any, tangents: Any) -> tuple[Array, Array]:
     return _rounded(*primals, dtype, write), tangents[0].astype(dtype)
 
 
 @jax.jit
-def _step_key(seed: Any, count: Any) -> Any:
+def _step_key(seed: Array, count: Array) -> Array:
     words = ARRAYS.bitcast(_keys.stream_words(seed, count), jnp.int32)
-    return ARRAYS.bitcast(jnp.stack(_rounding.step_key(words[:2], words[2:])), jnp.uint32)
+    return ARRAYS.bitcast(jnp.stack(_rounding.step_key([*words[:2]], [*words[2:]])), jnp.uint32)
 
 
-def _offset(path: Any) -> int:
+def _offset(path: _Path) -> int:
     return _rounding.offset_of_path([jax.tree_util.keystr((name,), simple=True) for name in path])
 
 
-def _new_moment(zeros: Any, dtype: Any = None) -> Any:
+def _new_moment(zeros: Array, dtype: DTypeLike | None = None) -> Array:
     _check_dtype("each parameter", zeros.dtype)
     if dtype is None:
         dtype = _rounding.NARROW_MOMENTS if _is_narrow(zeros.dtype) else zeros.dtype
     return zeros.astype(dtype)
 
 
-def _check_dtype(name: str, dtype: Any) -> None:
+def _check_dtype(name: str, dtype: jnp.dtype[Any]) -> None:
     if _is_narrow(dtype) and dtype.name not in _rounding.NARROW_DTYPES:
         raise TypeError(f"{name} must have at least 16 bits, got {dtype}: use bfloat16")
 
 
-def _is_narrow(dtype: Any) -> bool:
+def _is_narrow(dtype: DTypeLike) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating)) and jnp.dtype(dtype).itemsize < 4
 
 
-def _widened(x: Any) -> Any:
+def _widened(x: Array) -> Array:
     return x.astype(jnp.float32) if _is_narrow(getattr(x, "dtype", float)) else x
 
 
-def _is_none(x: Any) -> bool:
+def _is_none(x: object) -> bool:
     return x is None

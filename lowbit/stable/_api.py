@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import decimal
 import functools
 import math
 import sys
@@ -13,10 +14,17 @@ import numpy as np
 from lowbit import _dispatch
 from lowbit._arguments import kind_of
 from lowbit._dispatch import find_backend
+from lowbit._typing import Array, DType
 from lowbit.backend import Backend
 from lowbit.stable import _layout
 from lowbit.stable._numbers import Number, exponents
 from lowbit.stable._portable import MAX_EXPONENT, ZERO_EXPONENT
+
+_text = functools.partial(np.array2string, precision=4, separator=", ")
+_NOTE = (
+    "\nNote: inf or zero entries may come from the conversion to plain floats; repr() shows what "
+    "is stored."
+)
 
 
 class STensor:
@@ -36,7 +44,7 @@ class STensor:
     _framework: str
     _stable_dims: tuple[int, ...] = ()
 
-    def __new__(cls, data: Any, scale: Any) -> Any:
+    def __new__(cls, data: Array | STensor, scale: Array | STensor | float) -> Any:
         return _from_parts(cls, data, scale)
 
     if TYPE_CHECKING:
@@ -52,7 +60,7 @@ class STensor:
     def _backend(self) -> Backend:
         return _dispatch.BUILT_IN[self._framework]()
 
-    def to_array(self, dtype: Any = None) -> Any:
+    def to_array(self, dtype: DType | None = None) -> Any:
         """The nearest plain array, with inf and 0 for what `dtype` cannot hold.
 
         It is differentiable. `dtype` is the STensor's own by default.
@@ -99,14 +107,17 @@ class STensor:
         plain = self._numpy(self.to_array())
         own = self._numpy(exponents(self._number()))
         regular = (own != ZERO_EXPONENT) & (own <= MAX_EXPONENT)
-        lossy = bool(np.any(regular & ((plain == 0) | np.isinf(plain))))
-        return _layout.as_values(plain, lossy, self._details())
+        note = _NOTE if np.any(regular & ((plain == 0) | np.isinf(plain))) else ""
+        return f"stensor({_text(plain, prefix='stensor(')}{self._details()}){note}"
 
     def __repr__(self) -> str:
         if not self._is_eager():
             return f"STensor(traced, shape={tuple(self.shape)}{self._details()})"
-        parts = map(self._numpy, (self.data, self.exponent))
-        return _layout.as_stored(next(parts), next(parts), self._details())
+        data = _text(self._numpy(self.data), prefix="STensor(data=")
+        exponent = self._numpy(self.exponent)
+        scale = _text(exponent, prefix="        scale=", formatter={"int": "{}.".format})
+        gap = "\n        " if "\n" in data + scale else " "
+        return f"STensor(data={data},{gap}scale={scale}{self._details()})"
 
     def __format__(self, spec: str) -> str:
         if not spec:
@@ -115,7 +126,9 @@ class STensor:
         if isinstance(value, float) and not sys.float_info.min <= abs(value) < math.inf:
             mantissa = self.data.item()
             if mantissa != 0 and math.isfinite(mantissa) and spec[-1] not in "fF%":
-                return format(_layout.as_decimal(mantissa, self.exponent.item()), spec)
+                context = decimal.Context(prec=17, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
+                power = context.power(2, self.exponent.item())
+                value = context.multiply(decimal.Decimal(mantissa), power)
         return format(value, spec)
 
 
@@ -125,7 +138,7 @@ def mixed_frameworks(first: str, second: str) -> TypeError:
     )
 
 
-def _backend(argument: str, x: Any) -> Backend:
+def _backend(argument: str, x: object) -> Backend:
     tensor = getattr(sys.modules.get("torch"), "Tensor", ())
     if isinstance(x, STensor) and not isinstance(x, tensor):  # torch.compile can't read its member.
         return x._backend
@@ -146,8 +159,8 @@ def _from_parts(cls: type[STensor], data: Any, scale: Any) -> Any:
     if isinstance(scale, (int, float)):
         whole = abs(scale) < 2**31 and scale == int(scale)
         scale = xp.asarray(int(scale) if whole else float(scale), device=backend.device(data))
-    if _backend("scale", scale) is not backend:
-        raise mixed_frameworks(backend.name, _backend("scale", scale).name)
+    if (other := _backend("scale", scale)) is not backend:
+        raise mixed_frameworks(backend.name, other.name)
     if isinstance(scale, STensor):
         scale = scale.to_array()
     rank, extra = data.ndim, data.ndim - scale.ndim
@@ -171,7 +184,7 @@ def _from_parts(cls: type[STensor], data: Any, scale: Any) -> Any:
     return backend._lift(data, xp.astype(scale, xp.int32), dims)
 
 
-def stensor(x: Any, stable_dims: int | Iterable[int] = ()) -> Any:
+def stensor(x: Array | STensor, stable_dims: int | Iterable[int] = ()) -> Any:
     """The values of the torch or JAX array `x`, as an `STensor`. `x` is never modified.
 
     Integers become floats. `stable_dims` sets the layout of `scale`: one for each index of those
@@ -189,7 +202,7 @@ def stensor(x: Any, stable_dims: int | Iterable[int] = ()) -> Any:
     return _backend("x", x)._lift(x, None, _layout.checked_dims(stable_dims, x.ndim))
 
 
-def _leaves(nest: Any) -> Iterator[Any]:
+def _leaves(nest: object) -> Iterator[object]:
     if isinstance(nest, (list, tuple, Mapping)):
         for item in nest.values() if isinstance(nest, Mapping) else nest:
             yield from _leaves(item)

@@ -1,30 +1,22 @@
-"""How an STensor shows itself: which entries share a scale, and how it prints.
+"""Which entries share a scale, in an STensor's `data` and `scale`.
 
 Every entry is stored with its own exponent, so a layout can never cost one.
 """
 
 from __future__ import annotations
 
-import decimal
 from collections.abc import Iterable
 from typing import Any
-
-import numpy as np
 
 from lowbit._arguments import is_int, kind_of
 from lowbit.stable._numbers import Number, exponents
 from lowbit.stable._portable import MAX_EXPONENT, MIN_EXPONENT, ZERO_EXPONENT
 
-_NOTE = (
-    "Note: inf or zero entries may come from the conversion to plain floats; repr() shows what is "
-    "stored."
-)
-
 
 def checked_dims(stable_dims: int | Iterable[int], rank: int) -> tuple[int, ...]:
-    if isinstance(stable_dims, (str, bytes)) or not isinstance(stable_dims, Iterable):
-        stable_dims = [stable_dims]
-    dims = list(stable_dims)
+    dims: list[Any] = [stable_dims]
+    if isinstance(stable_dims, Iterable) and not isinstance(stable_dims, (str, bytes)):
+        dims = list(stable_dims)
     for dim in dims:
         if not is_int(dim):
             raise TypeError(f"stable_dims must be ints, such as (0, 1), got {kind_of(dim)}")
@@ -57,24 +49,3 @@ def shared_exponent(x: Number, dims: tuple[int, ...], reach: int, concrete: bool
             if not xp.any(regular & (own < top - reach)):
                 return xp.where(top == ZERO_EXPONENT, 0, top)
     return xp.where(regular, own, 0)
-
-
-def as_decimal(mantissa: float, exponent: int) -> decimal.Decimal:
-    context = decimal.Context(prec=17, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
-    return context.multiply(decimal.Decimal(mantissa), context.power(2, exponent))
-
-
-def _text(array: np.ndarray[Any, Any], prefix: str, **options: Any) -> str:
-    return np.array2string(array, precision=4, separator=", ", prefix=prefix, **options)
-
-
-def as_values(values: np.ndarray[Any, Any], lossy: bool, details: str) -> str:
-    text = f"stensor({_text(values, 'stensor(')}{details})"
-    return f"{text}\n{_NOTE}" if lossy else text
-
-
-def as_stored(data: np.ndarray[Any, Any], exponent: np.ndarray[Any, Any], details: str) -> str:
-    first = _text(data, "STensor(data=")
-    second = _text(exponent, "        scale=", formatter={"int": "{}.".format})
-    gap = "\n        " if "\n" in first + second else " "
-    return f"STensor(data={first},{gap}scale={second}{details})"

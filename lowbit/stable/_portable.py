@@ -54,16 +54,11 @@ def _sign_and_size(backend: Backend, x: Array) -> Parts:
     return bits ^ size, size
 
 
-def _field(backend: Backend, power: Array, like: Array) -> Any:
-    """The bits of 2**power."""
-    kind = float_of(like)
-    integers = backend.xp.astype(power + kind.bias, getattr(backend.xp, kind.integer))
-    return integers << kind.fraction_bits
-
-
 def power_of_two(backend: Backend, power: Array, like: Array) -> Any:
     """2**power in the dtype of `like`, where that is a normal float."""
-    return backend.bitcast(_field(backend, power, like), like.dtype)
+    kind = float_of(like)
+    integers = backend.xp.astype(power + kind.bias, getattr(backend.xp, kind.integer))
+    return backend.bitcast(integers << kind.fraction_bits, like.dtype)
 
 
 def normalize(backend: Backend, x: Array, shift: Any = None) -> Parts:

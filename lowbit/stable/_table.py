@@ -13,25 +13,20 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 class Rule(NamedTuple):
     function: Callable[..., Any]
-    family: str
     complex: bool
     """Whether it takes complex numbers too."""
-    names: tuple[str, ...]
 
 
 RULES: dict[str, Rule] = {}
 
 
-def rule(family: str, names: str, *, complex: bool = False) -> Callable[[Function], Function]:
-    """Enters a function under the first of its `names`. The rest are the frameworks' synonyms."""
+def rule(
+    names: str, *, complex: bool = False, table: dict[str, Rule] = RULES
+) -> Callable[[Function], Function]:
+    """Enters a function under each of its `names`, which are the frameworks' synonyms."""
 
     def enter(function: Function) -> Function:
-        first, *_ = known = tuple(names.split())
-        RULES[first] = Rule(function, family, complex, known)
+        table.update(dict.fromkeys(names.split(), Rule(function, complex)))
         return function
 
     return enter
-
-
-def pointwise_rules() -> dict[str, Rule]:
-    return {name: each for each in RULES.values() for name in each.names}

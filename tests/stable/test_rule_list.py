@@ -6,9 +6,8 @@ from pathlib import Path
 import torch
 from jax import lax
 
-from lowbit.jax_backend._stable._interpreter import CALLS, SOLVE
+from lowbit.jax_backend._stable._interpreter import CALLS
 from lowbit.jax_backend._stable._primitives import ADAPTERS
-from lowbit.jax_backend._walk import FLOWS
 from lowbit.stable._table import RULES
 from lowbit.torch_backend._stable._registry import HANDLERS
 
@@ -47,7 +46,6 @@ Every `jax.numpy` function that is made of these has a rule.
 CALLED_DIRECTLY = {
     "contractions": ("convolution einsum kron matmul matrix_power tensordot trace", ""),
     "elimination": ("det inv lu slogdet solve solve_triangular", ""),
-    "exp and log": ("pow", ""),
     "factorisations": ("cholesky eig eigh qr svd", ""),
     "indexing": (
         "assign cat gather index index_add pad reshape scatter scatter_add scatter_reduce stack "
@@ -67,24 +65,25 @@ def listed(names):
 
 
 def page():
+    first_names = {rule: name for name, rule in reversed(RULES.items())}
+    families = {family: map(str.split, cells) for family, cells in CALLED_DIRECTLY.items()}
+    families["elementwise"] = [
+        [name for rule, name in first_names.items() if rule.complex == kind] + more
+        for kind, more in ((True, ["pow"]), (False, []))
+    ]
+
     def row(family):
-        rules = [rule for rule in RULES.values() if rule.family == family]
-        cells = (
-            [*others.split(), *(rule.names[0] for rule in rules if rule.complex == kind)]
-            for kind, others in zip((True, False), CALLED_DIRECTLY.get(family, ("", "")))
-        )
-        return f"| {family} | {' | '.join(map(listed, cells))} |"
+        return f"| {family} | {' | '.join(map(listed, families[family]))} |"
 
     def paragraph(names):
         return textwrap.fill(listed(n for n in names if "lowbit" not in n), 100)
 
-    synonyms = {n for rule in RULES.values() for n in rule.names}
     in_jax = {*vars(lax), "log2_p"}  # That came with a later JAX.
     return TEMPLATE.format(
-        rows="\n".join(map(row, sorted({*CALLED_DIRECTLY, *(r.family for r in RULES.values())}))),
+        rows="\n".join(map(row, sorted(families))),
         torch=paragraph(name.partition(".")[0] for name in HANDLERS),
-        jax=paragraph(n for n in ADAPTERS if n not in synonyms or f"{n}_p" in in_jax),
-        calls=paragraph([*CALLS, *FLOWS, SOLVE]),
+        jax=paragraph(n for n in ADAPTERS if n not in RULES or f"{n}_p" in in_jax),
+        calls=paragraph([*CALLS, "cond", "scan", "while", "custom_linear_solve"]),
     )
 
 
@@ -100,8 +99,8 @@ def test_every_torch_operator_with_a_rule_exists():
 
 
 def test_a_backend_dispatches_through_every_entry_of_the_table():
-    for rule in RULES.values():
-        assert any(name in HANDLERS or hasattr(lax, f"{name}_p") for name in rule.names), rule
+    used = {rule for name, rule in RULES.items() if name in HANDLERS or hasattr(lax, f"{name}_p")}
+    assert used == set(RULES.values())
 
 
 if __name__ == "__main__":

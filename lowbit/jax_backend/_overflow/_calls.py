@@ -29,9 +29,7 @@ class _Slot(enum.Enum):
 class Shell:
     """A nest without its arrays, and without the state of its NNX objects."""
 
-    def __init__(
-        self, tree: PyTreeDef, slots: tuple[Any, ...], graph: object, state: PyTreeDef
-    ) -> None:
+    def __init__(self, tree: PyTreeDef, slots: tuple[object, ...], graph: object, state: PyTreeDef):
         self.tree, self.slots, self.graph, self.state = tree, slots, graph, state
         self._key: object = (tree, slots, tuple(map(type, slots)), graph, state)  # 1 == 1.0 == True
         try:
@@ -45,7 +43,7 @@ class Shell:
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Shell) and self._key == other._key
 
-    def filled(self, arrays: Sequence[jax.Array]) -> tuple[Any, Sequence[Any]]:
+    def filled(self, arrays: Sequence[jax.Array]) -> tuple[Any, Sequence[object]]:
         """The nest again, and its NNX objects."""
         plain, state = jax.tree.unflatten(self.state, arrays)
         objects = _nnx.merge(self.graph, state)
@@ -54,7 +52,7 @@ class Shell:
         return jax.tree.unflatten(self.tree, leaves), objects
 
 
-def emptied(nest: Any, traced: tuple[type, ...]) -> tuple[Shell, list[jax.Array], list[Any]]:
+def emptied(nest: object, traced: tuple[type, ...]) -> tuple[Shell, list[jax.Array], list[object]]:
     """The shell, the arrays that fill it, and the NNX objects whose state is among those."""
     leaves, tree = jax.tree.flatten(nest, is_leaf=_nnx.is_object)
     slots = tuple(
@@ -66,13 +64,6 @@ def emptied(nest: Any, traced: tuple[type, ...]) -> tuple[Shell, list[jax.Array]
     plain = [x for x, slot in zip(leaves, slots) if slot is _Slot.ARRAY]
     arrays, both = jax.tree.flatten((plain, state))
     return Shell(tree, slots, graph, both), arrays, objects
-
-
-def arguments(
-    fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> dict[str, Any]:
-    """As one nest. The NNX objects that `fn` holds are arguments too."""
-    return {**_nnx.held_by(fn), "args": args, "kwargs": kwargs}
 
 
 def labels(shell: Shell, arrays: Sequence[jax.Array]) -> list[str]:

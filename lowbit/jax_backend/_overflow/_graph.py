@@ -20,17 +20,11 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn
 
 from lowbit.formats import _BY_DTYPE, Format
 from lowbit.jax_backend import _internals
+from lowbit.jax_backend._internals import Flow, flow_of
 from lowbit.jax_backend._overflow import _places
-from lowbit.jax_backend._walk import Flow, Path, Walk, flow_of
-from lowbit.overflow._watching.families import (
-    ELEMENTWISE,
-    SHRINKING,
-    F,
-    Family,
-    Promoted,
-    family_of,
-    stays_wide,
-)
+from lowbit.jax_backend._walk import Path, Walk
+from lowbit.overflow._watching import families
+from lowbit.overflow._watching.families import ELEMENTWISE, SHRINKING, F, Family, Promoted
 from lowbit.overflow._watching.measure import Gauge, gauge
 
 # Their result has the values of their operand, so it needs no probe of its own.
@@ -169,7 +163,7 @@ class Graph(Walk[Node]):
     def equation(self, path: Path, operands: list[Node]) -> list[Node]:
         if self.lifted and _internals.is_debugging(path[-1]):
             return []  # The function itself runs too, and prints.
-        family = family_of(path[-1].primitive.name)
+        family = families.family_of(path[-1].primitive.name)
         if family is F.SELECT and _internals.NAN_TO_NUM in map(_internals.function_name, path):
             family = F.REPLACE
         step = Step(path, next(self._positions), family, operands, flow_of(path[-1]))
@@ -183,12 +177,11 @@ class Graph(Walk[Node]):
 
     def _operation(self, block: Block, step: Step) -> None:
         family, avals = step.family, [var.aval for var in step.eqn.outvars]
-        if step.name in _UNSEEN:
-            self.unseen.add(step.name)
+        self.unseen |= _UNSEEN & {step.name}
         floats = [node for node in step.inputs if _name(node.held) in _BY_DTYPE]
         narrow = [_BY_DTYPE[_name(node.aval.dtype)].bits <= 16 for node in floats]
         promoted = [Promoted(node.wide, not node.aval.shape, node.weight) for node in floats]
-        wide = (bool(floats) and all(narrow)) or stays_wide(family, promoted)
+        wide = (bool(floats) and all(narrow)) or families.stays_wide(family, promoted)
         simple = family is not F.OTHER and not _internals.jaxprs_in(step.eqn)
         rounds = simple and (family in SHRINKING or family in (F.SUM, F.INVERT))
         for aval in avals:

@@ -16,21 +16,23 @@ import numpy as np
 from jax import lax
 from jax.typing import DTypeLike
 
+from lowbit._typing import Array
 from lowbit.jax_backend import _internals, _walk
 from lowbit.jax_backend._arrays import ARRAYS
+from lowbit.jax_backend._internals import Flow
 from lowbit.jax_backend._overflow import _logs
 from lowbit.jax_backend._overflow._graph import Block, Graph, Node, Probe, Step
 from lowbit.jax_backend._overflow._logs import Logs
 from lowbit.overflow._ops import survey
 from lowbit.overflow._watching.families import F, undefined
 
+Ran = tuple[list[jax.Array], Logs]
+
 _DTYPES = ("new_dtype", "preferred_element_type")
 _HALF_PRODUCTS = lax.DotAlgorithmPreset.F16_F16_F32  # XLA does not have it on a CPU.
 
 
-def run(
-    graph: Graph, constants: Sequence[jax.Array], args: Sequence[jax.Array]
-) -> tuple[list[jax.Array], Logs]:
+def run(graph: Graph, constants: Sequence[jax.Array], args: Sequence[jax.Array]) -> Ran:
     frame = _Frame({}, {}, {}, ())
     frame.bind(list(graph.constants), constants)
     return frame.run(graph.main, args)
@@ -43,7 +45,7 @@ def _as(x: jax.Array, dtype: DTypeLike) -> jax.Array:
 @dataclass
 class _Frame:
     values: dict[Node, jax.Array]
-    surveys: dict[Probe, jax.Array]
+    surveys: dict[Probe, Array]
     masks: dict[Node, jax.Array]
     clock: tuple[jax.Array, ...]  # The iteration of each loop around it.
 
@@ -64,7 +66,7 @@ class _Frame:
                 self.survey(node.probe, value)
             self.values[node] = value if node.held is None else _as(jnp.asarray(value), node.held)
 
-    def run(self, block: Block, args: Sequence[jax.Array]) -> tuple[list[jax.Array], Logs]:
+    def run(self, block: Block, args: Sequence[jax.Array]) -> Ran:
         self.bind(block.params, args)
         logs: Logs = {}
         for step in block.steps:
@@ -78,23 +80,18 @@ class _Frame:
         logs[block.number] = _logs.record(block, self.surveys, self.clock)
         return [self.read(node) for node in block.results], logs
 
-    def _control_flow(
-        self, flow: _walk.Flow, blocks: list[Block], operands: list[jax.Array]
-    ) -> tuple[list[jax.Array], Logs]:
+    def _control_flow(self, flow: Flow, blocks: list[Block], operands: list[jax.Array]) -> Ran:
         idle = {key: log for block in blocks for key, log in _logs.empty(block).items()}
 
-        def branch(number: int, args: list[jax.Array], _: Logs) -> tuple[list[jax.Array], Logs]:
+        def branch(number: int, args: list[jax.Array], _: Logs) -> Ran:
             results, logs = self.inside().run(blocks[number], args)
             return results, {**idle, **logs}
 
         def turn(number: int, args: list[jax.Array], notes: Any) -> tuple[list[jax.Array], Any]:
             iteration, logs = notes
             results, latest = self.inside(iteration).run(blocks[number], args)
-            is_condition = number < len(blocks) - 1
-            return results, (
-                iteration if is_condition else iteration + 1,
-                _logs.merge(logs, latest),
-            )
+            iteration = iteration + 1 if blocks[number] is blocks[-1] else iteration  # The body.
+            return results, (iteration, _logs.merge(logs, latest))
 
         if flow.name == "cond":
             return _walk.rebuild(flow, operands, branch, {})

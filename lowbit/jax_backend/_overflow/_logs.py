@@ -13,18 +13,12 @@ from typing import Any, Callable, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.jax_backend._overflow._graph import Block, Node, Probe, Step
-from lowbit.overflow._survey import (
-    LARGEST,
-    NAN,
-    NEGATIVE_INF,
-    POSITIVE_INF,
-    SMALLEST,
-    ZERO,
-    count_dtype,
-)
+from lowbit.overflow import _survey
+from lowbit.overflow._survey import LARGEST, NAN, NEGATIVE_INF, POSITIVE_INF, SMALLEST, ZERO
 from lowbit.overflow._watching.families import PRODUCTS, SHRINKING, repeats
 from lowbit.overflow._watching.measure import BEYOND, NOT_LOST, TALLY_LENGTH, of_number
 from lowbit.overflow._watching.origins import LEAST_SHARE
@@ -51,9 +45,9 @@ def _width(block: Block) -> int:
     return max((len(probes_of(*site)) for site in block.sites()), default=2)
 
 
-def _blank(*shape: int) -> np.ndarray[Any, Any]:
+def _blank(*shape: int) -> NDArray[np.int_]:
     """Surveys of nothing."""
-    return np.zeros((*shape, TALLY_LENGTH), count_dtype(ARRAYS))
+    return np.zeros((*shape, TALLY_LENGTH), _survey.count_dtype(ARRAYS))
 
 
 def empty(block: Block) -> Logs:
@@ -68,7 +62,7 @@ def empty(block: Block) -> Logs:
     return logs
 
 
-def record(block: Block, surveys: dict[Probe, jax.Array], clock: tuple[jax.Array, ...]) -> Log:
+def record(block: Block, surveys: dict[Probe, Any], clock: tuple[jax.Array, ...]) -> Log:
     """The log of one run of `block`. `clock` has the iteration of each loop around it."""
     sites = block.sites() if block.loops else []
     used = (probe for site in sites for probe in probes_of(*site) if probe is not None)
@@ -89,9 +83,7 @@ def record(block: Block, surveys: dict[Probe, jax.Array], clock: tuple[jax.Array
     return Log(np.True_, table[: len(block.probes)], when, rows)
 
 
-def _signs(
-    sites: list[tuple[Step, Node]], rows: jax.Array, sizes: np.ndarray[Any, Any]
-) -> jax.Array:
+def _signs(sites: list[tuple[Step, Node]], rows: jax.Array, sizes: NDArray[np.int_]) -> jax.Array:
     """Which steps are worth keeping for `origins.find`, which decides."""
     reach = np.zeros(sizes.shape, np.float32)
     literal = np.zeros((len(sites), 3), np.float32)
@@ -102,7 +94,7 @@ def _signs(
                 number = of_number(float(node.literal), node.predicted)
                 literal[i] += sizes[i, 0] * np.array([number.nan, number.inf, number.zero])
 
-    def constant(rule: Callable[[Step, Node], float]) -> np.ndarray[Any, Any]:
+    def constant(rule: Callable[[Step, Node], float]) -> NDArray[Any]:
         return np.array([rule(step, node) for step, node in sites])
 
     bad = rows[..., NAN] + rows[..., POSITIVE_INF] + rows[..., NEGATIVE_INF]
@@ -118,9 +110,7 @@ def _signs(
     lost = jnp.maximum(jnp.maximum(under, by_counts), vanished)
     lost *= constant(lambda step, _: step.family in SHRINKING)
     some = (lost > 0) & (lost >= LEAST_SHARE * (sizes[:, 0] - zero[:, 0] + lost))
-    tiny = rows[:, 0, LARGEST] < constant(
-        lambda _, node: node.probe.gauge.normal_edge if node.probe else 0
-    )
+    tiny = rows[:, 0, LARGEST] < constant(lambda _, n: n.probe.gauge.normal_edge if n.probe else 0)
     return jnp.stack([new[:, 0] > 0, over | (new[:, 1] > 0), some, some & tiny], -1)
 
 

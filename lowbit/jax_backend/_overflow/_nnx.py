@@ -1,4 +1,9 @@
-"""Flax NNX modules hold state that a call changes, and have no name scopes of their own."""
+"""Flax NNX modules hold state that a call changes, and have no name scopes of their own.
+
+In ``watch(lambda x: model(x))``, `held_by` finds `model`, whose arrays become arguments, and
+`holding` runs the lambda on a traced copy of it. Meanwhile `named_scopes` gives ``model.layers[0]``
+the scope "layers/0". Afterwards `update` writes new state, such as batch statistics, back.
+"""
 
 from __future__ import annotations
 
@@ -38,12 +43,11 @@ def _nnx() -> Any:
 
 
 def is_object(value: object) -> bool:
-    return _nnx() is not None and isinstance(
-        value, getattr(_nnx(), "Pytree", None) or _nnx().Object
-    )
+    nnx = _nnx()
+    return nnx is not None and isinstance(value, getattr(nnx, "Pytree", None) or nnx.Object)
 
 
-def held_by(fn: Callable[..., Any]) -> dict[str, Any]:
+def held_by(fn: Callable[..., Any]) -> dict[str, object]:
     """The objects that `fn` is, is bound to, or names in its code."""
     found = {"self": fn.__self__ if inspect.ismethod(fn) else fn}
     if _nnx() is not None and inspect.isfunction(fn):
@@ -67,16 +71,16 @@ def holding(fn: Callable[..., Any], objects: dict[str, Any]) -> Callable[..., An
     return twin
 
 
-def split(objects: Sequence[object]) -> tuple[Any, Any]:
+def split(objects: Sequence[object]) -> tuple[object, object]:
     """What is static in them, and their arrays."""
     return _nnx().split(tuple(objects)) if objects else (None, None)
 
 
-def merge(static: Any, state: Any) -> Sequence[object]:
+def merge(static: object, state: object) -> Sequence[object]:
     return () if static is None else _nnx().merge(static, state)
 
 
-def update(objects: Sequence[object], state: Any) -> None:
+def update(objects: Sequence[object], state: object) -> None:
     if objects:
         _nnx().update(tuple(objects), state)
 

@@ -12,10 +12,10 @@ from collections.abc import Iterator, Sequence
 
 from lowbit.formats import _BY_DTYPE, Format
 from lowbit.jax_backend import _internals
+from lowbit.jax_backend._internals import Flow
 from lowbit.jax_backend._overflow import _places
 from lowbit.jax_backend._overflow._graph import Block, Graph, Node, Probe, Step
 from lowbit.jax_backend._overflow._logs import NEVER, Logs
-from lowbit.jax_backend._walk import Flow
 from lowbit.overflow._watching import origins
 from lowbit.overflow._watching.families import F, Operation, ranks
 from lowbit.overflow._watching.flow import Taint, follow, merge
@@ -43,7 +43,9 @@ class Replay:
         self._walk(main)
         for node in main.results:
             self._condemn(node)
-        self.ledger.check_results([self._as_returned(node) for node in main.results])
+        # Outside of a prediction, what is beyond the format has really become inf.
+        results = [(self._measure(node), node.predicted) for node in main.results]
+        self.ledger.check_results([x if kept else x._replace(over=0) for x, kept in results])
         for name in sorted(self.graph.unseen):
             self.ledger.note(f"What happens inside {name} is seen only by its results.")
         for note in _internals.missing_details():
@@ -54,11 +56,6 @@ class Replay:
         if taint is not None:
             taint.condemn(self._measure(node))
 
-    def _as_returned(self, node: Node) -> Measure:
-        """Outside of a prediction, what is beyond the format has really become inf."""
-        found = self._measure(node)
-        return found if node.predicted else found._replace(over=0)
-
     def _read(self, probe: Probe, survey: list[int] | None = None) -> Measure:
         survey = self.tables[probe.block.number][probe.row] if survey is None else survey
         return probe.gauge.read(survey, probe.size)
@@ -66,13 +63,9 @@ class Replay:
     def _measure(self, node: Node, survey: list[int] | None = None) -> Measure:
         if node.probe is not None:
             return self._read(node.probe, survey)
-        if (
-            node.literal is not None
-            and node.literal.dtype.name in _BY_DTYPE
-            and not node.aval.shape
-        ):
-            return of_number(float(node.literal), self.graph.fits is not None)
-        return Measure()
+        if node.literal is None or node.literal.dtype.name not in _BY_DTYPE or node.aval.shape:
+            return Measure()
+        return of_number(float(node.literal), self.graph.fits is not None)
 
     def _operation(
         self, step: Step, node: Node, rows: Sequence[list[int] | None] = ()
@@ -106,10 +99,8 @@ class Replay:
                 if node not in self.born:
                     self.ledger.operations += step.family is not F.MOVE
                     self.born[node] = list(self._origins(block, step, node, op, any(taints)))
-                constants = self._constants(block, step, op)
-                self.taints[node] = follow(
-                    op, [*map(merge, zip(taints, constants))], self.born[node]
-                )
+                incoming = [*map(merge, zip(taints, self._constants(block, step, op)))]
+                self.taints[node] = follow(op, incoming, self.born[node])
 
     def _origins(
         self, block: Block, step: Step, node: Node, op: Operation, tainted: bool
@@ -179,9 +170,9 @@ class Replay:
         body = step.blocks[-1]
         if step.name == "cond":
             self._condemn(step.inputs[0])
-            for branch in step.blocks:
-                self._walk(branch)
             ran = [branch for branch in step.blocks if self.logs[branch.number].ran]
+            for branch in ran:
+                self._walk(branch)
             for i, node in enumerate(step.outputs):
                 self.taints[node] = merge([self.taints.get(branch.results[i]) for branch in ran])
             return

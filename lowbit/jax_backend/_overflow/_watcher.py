@@ -11,7 +11,7 @@ import contextlib
 import functools
 import weakref
 from collections.abc import MutableMapping
-from typing import Any, Callable
+from typing import Any, Callable, NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -71,15 +71,10 @@ def _run(
     closed, results = _calls.trace(held(), shell, arrays)
     narrow = None if fits is None else _in_16_bits(held(), shell, arrays, closed)
     graph = Graph(narrow or closed, fits, narrow is not None, _calls.labels(shell, arrays))
-
-    @jax.custom_jvp
-    def surveyed(
-        constants: list[jax.Array], arrays: list[jax.Array]
-    ) -> tuple[list[jax.Array], Logs]:
-        return _interpreter.run(graph, constants, arrays)
+    surveyed = jax.custom_jvp(functools.partial(_interpreter.run, graph))
 
     @surveyed.defjvp
-    def _(*_: Any) -> Any:
+    def _(*_: object) -> NoReturn:
         raise TypeError("watch must be outside of differentiation: use watch(jax.grad(fn))")
 
     outputs, logs = surveyed(list(graph.constants.values()), arrays)
@@ -115,7 +110,7 @@ def watcher(fn: Callable[..., Any], fits: Format | None) -> Callable[..., tuple[
         _of_jitted[fn] = _jitted(weakref.ref(fn))
     run = _of_jitted[fn] if type(fn) is _JITTED else _jitted(lambda: fn)
 
-    def attempt(nest: Any, traced: tuple[type, ...]) -> tuple[Any, Report]:
+    def attempt(nest: object, traced: tuple[type, ...]) -> tuple[Any, Report]:
         shell, arrays, objects = _calls.emptied(nest, traced)
         results, outputs, report = run(fits, _native.enabled, shell, arrays)
         (result, state), _ = results.filled(outputs)
@@ -123,7 +118,7 @@ def watcher(fn: Callable[..., Any], fits: Format | None) -> Callable[..., tuple[
         return result, report
 
     def watched(*args: Any, **kwargs: Any) -> tuple[Any, Report]:
-        nest = _calls.arguments(fn, args, kwargs)
+        nest = {**_nnx.held_by(fn), "args": args, "kwargs": kwargs}  # What fn holds may change.
         if any(type(leaf) is float for leaf in jax.tree.leaves(nest)):
             # Traced, a learning rate can change without a new compilation. But it may be static.
             with contextlib.suppress(TypeError, ValueError):

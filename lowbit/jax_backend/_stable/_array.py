@@ -11,7 +11,7 @@ import contextvars
 import functools
 import math
 import sys
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Callable, NamedTuple, Union
 
 import jax
@@ -20,16 +20,18 @@ import numpy as np
 from jax.core import ShapedArray
 from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
+from numpy.typing import ArrayLike
 
+from lowbit import _typing
 from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.jax_backend._stable import _boundary, _unlimited
 from lowbit.jax_backend._stable._boundary import SEAL, Part, Parts
-from lowbit.jax_backend._stable._dtypes import PRECISION, NumpyDType, is_float, working
+from lowbit.jax_backend._stable._dtypes import PRECISION, DType, is_float, working
 from lowbit.jax_backend._stable._markers import ldexp
 from lowbit.stable import _api, _pickling
 from lowbit.stable._errors import unfit_conversion
 from lowbit.stable._numbers import Complex, Number, Real, components, scalar_parts
-from lowbit.stable._portable import float_of, normalize
+from lowbit.stable._portable import FLOAT32, FLOAT64, normalize
 
 _in_stabilize = contextvars.ContextVar("in_stabilize", default=False)
 _is_intact = jax.jit(lambda part: part.is_intact().all())
@@ -55,7 +57,7 @@ class STensor(_api.STensor):
     _parts: Parts
     _trusted = True
     """False if a tree function made it, which may have done anything to the leaves."""
-    dtype: NumpyDType
+    dtype: DType
 
     __array_ufunc__ = None
     __hash__ = None  # type: ignore[assignment]
@@ -75,7 +77,7 @@ class STensor(_api.STensor):
     def __len__(self) -> int:
         return len(self._parts[0].mantissa)
 
-    def __getitem__(self, index: Any) -> STensor:
+    def __getitem__(self, index: object) -> STensor:
         return self._moved(lambda x: x[index])
 
     def _moved(self, move: Callable[[jax.Array], jax.Array]) -> STensor:
@@ -184,7 +186,7 @@ class STensor(_api.STensor):
     def __int__(self) -> int:
         return int(self.item())
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         """In bytes, as the pickles of NumPy's and JAX's arrays name private functions."""
         floats = working(self.dtype).newbyteorder("<")
         parts = map(Real.frexp, components(self._number()))
@@ -207,13 +209,14 @@ class STensor(_api.STensor):
                 f"this STensor was stored as {dtype}: switch on jax_enable_x64 to load it"
             )
 
-        def read(stored: bytes, kind: Any) -> Any:
+        def read(stored: bytes, kind: DType) -> ArrayLike:
             if len(stored) != math.prod(shape) * kind.itemsize:
                 raise ValueError(f"this stored STensor is damaged: it does not fill {shape}")
             return np.frombuffer(stored, kind.newbyteorder("<")).astype(kind).reshape(shape)
 
         pairs = [(read(m, working(dtype)), read(e, np.dtype("int32"))) for m, e in state["parts"]]
-        self._parts = jax.tree.map(jnp.asarray, tuple(_part(*_normalize(*x)) for x in pairs))
+        made = _of_pairs(dtype, (_normalize(*pair) for pair in pairs))
+        self._parts = jax.tree.map(jnp.asarray, made._parts)
         self.dtype, self._stable_dims = dtype, tuple(state["stable_dims"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> STensor:
@@ -225,12 +228,12 @@ class STensor(_api.STensor):
         jax.block_until_ready(self._parts)
         return self
 
-    def jax(self, dtype: Any = None) -> Any:
+    def jax(self, dtype: _typing.DType | None = None) -> Any:
         """The same as `to_array`."""
         return self.to_array(dtype)
 
 
-def _of_parts(dtype: NumpyDType, parts: Iterable[Part], trusted: bool = True) -> STensor:
+def _of_parts(dtype: DType, parts: Iterable[Part], trusted: bool = True) -> STensor:
     made = object.__new__(STensor)
     made.dtype, made._parts, made._trusted = dtype, tuple(parts), trusted
     return made
@@ -242,8 +245,10 @@ jax.tree_util.register_pytree_node(
 _normalize = jax.jit(lambda m, e: normalize(ARRAYS, m, e))
 
 
-def _part(mantissa: Any, exponent: Any) -> Part:
-    return Part(mantissa, exponent, np.zeros_like(mantissa), np.full_like(exponent, SEAL))
+def _of_pairs(dtype: DType, pairs: Iterable[tuple[ArrayLike, ArrayLike]]) -> STensor:
+    """Of the normalised mantissas and the exponents of each part, in NumPy."""
+    parts = [(np.asarray(m, working(dtype)), np.asarray(e, np.int32)) for m, e in pairs]
+    return _of_parts(dtype, [Part(m, e, np.zeros_like(m), np.full_like(e, SEAL)) for m, e in parts])
 
 
 def constant(value: complex, like: STensor) -> STensor:
@@ -251,11 +256,8 @@ def constant(value: complex, like: STensor) -> STensor:
     dtype, values = PRECISION[like.dtype], [value.real]
     if isinstance(value, complex):
         dtype, values = np.promote_types(working(dtype), np.complex64), [value.real, value.imag]
-    zero = np.zeros((), working(dtype))
-    pairs = (scalar_parts(each, float_of(zero)) for each in values)
-    return _of_parts(
-        dtype, (_part(np.asarray(m, zero.dtype), np.asarray(e, np.int32)) for m, e in pairs)
-    )
+    kind = FLOAT64 if working(dtype) == np.float64 else FLOAT32
+    return _of_pairs(dtype, (scalar_parts(each, kind) for each in values))
 
 
 def _is_stensor(x: object) -> bool:
@@ -276,6 +278,7 @@ def _aval(x: Operand) -> ShapedArray:
 
 
 Operand = Union[STensor, jax.Array, np.ndarray[Any, Any]]
+Avals = Sequence[ShapedArray]
 _DYNAMIC = object()
 
 
@@ -286,7 +289,7 @@ class _Trace(NamedTuple):
     leaves: list[object]  # The static results, with `_DYNAMIC` where each of the jaxpr's goes.
 
 
-def _trace(function: Callable[..., Any], avals: Sequence[ShapedArray]) -> _Trace:
+def _trace(function: Callable[..., Any], avals: Avals) -> _Trace:
     layout: list[Any] = []
 
     def flat(*values: jax.Array) -> list[Any]:
@@ -305,10 +308,9 @@ def _trace(function: Callable[..., Any], avals: Sequence[ShapedArray]) -> _Trace
 
 def _apply(trace: _Trace, operands: list[Operand], plain: bool) -> Any:
     program, consts, tree, leaves = trace
-    arrays = [x._checked_parts() if isinstance(x, STensor) else x for x in (*consts, *operands)]
-    layouts = {
-        x.ndim: x._stable_dims for x in operands if isinstance(x, STensor) and x._stable_dims
-    }
+    arrays: list[Any] = [x._checked_parts() if isinstance(x, STensor) else x for x in operands]
+    stensors = (x for x in operands if isinstance(x, STensor))
+    layouts = {x.ndim: x._stable_dims for x in stensors if x._stable_dims}
 
     def result(x: Any, aval: Any) -> Any:
         if isinstance(x, tuple):
@@ -316,7 +318,7 @@ def _apply(trace: _Trace, operands: list[Operand], plain: bool) -> Any:
             x._stable_dims = layouts.get(aval.ndim, ())
         return x
 
-    results = map(result, _boundary.apply(program, plain, arrays), program.out_avals)
+    results = map(result, _boundary.apply(program, plain, consts + arrays), program.out_avals)
     return jax.tree.unflatten(tree, [next(results) if x is _DYNAMIC else x for x in leaves])
 
 
@@ -349,32 +351,27 @@ def _operand(x: Operand) -> Operand:
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
     if dtype == x.dtype:
         return x
-    pairs = map(np.frexp, (x.real, x.imag) if dtype.kind == "c" else (x,))
-    return _of_parts(dtype, (_part(np.asarray(m, np.float32), np.asarray(e)) for m, e in pairs))
+    return _of_pairs(dtype, map(np.frexp, (x.real, x.imag) if dtype.kind == "c" else (x,)))
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
 def _traced_once(
-    function: Callable[..., Any],
-    avals: Sequence[ShapedArray],
-    options: Any,
-    _x64: bool,
-    *settings: Hashable,
+    fn: Callable[..., Any], avals: Avals, _x64: bool, /, *settings: Hashable, **options: Hashable
 ) -> _Trace:
-    return _trace(lambda *values: function(*values, *settings, **dict(options)), avals)
+    return _trace(lambda *values: fn(*values, *settings, **options), avals)
 
 
 def operate(
     function: Callable[..., Any],
     arrays: Sequence[Operand],
     settings: Sequence[Hashable] = (),
-    options: tuple[tuple[str, Hashable], ...] = (),
+    options: Mapping[str, Hashable] | None = None,
     plain: bool = False,
 ) -> Any:
     """A pure `function` of `arrays` and then hashable `settings`, which is traced only once."""
     operands = [_operand(x) for x in arrays]
     wide = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-    trace = _traced_once(function, tuple(map(_aval, operands)), options, wide, *settings)
+    trace = _traced_once(function, tuple(map(_aval, operands)), wide, *settings, **options or {})
     return _apply(trace, operands, plain)
 
 

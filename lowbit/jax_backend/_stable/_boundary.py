@@ -29,7 +29,7 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 from jax.tree_util import PyTreeDef
 
 from lowbit.jax_backend._stable import _unlimited
-from lowbit.jax_backend._stable._dtypes import NumpyDType, is_float, working
+from lowbit.jax_backend._stable._dtypes import DType, is_float, working
 from lowbit.jax_backend._stable._markers import channels, frexp, ldexp
 from lowbit.stable._portable import MAX_EXPONENT, MIN_EXPONENT
 
@@ -55,9 +55,8 @@ class Part(NamedTuple):
 
     def scales(self) -> tuple[jax.Array, jax.Array]:
         regular = (self.exponent >= MIN_EXPONENT) & (self.exponent <= MAX_EXPONENT)
-        first = jnp.where(
-            self.probe != 0, self.probe_exponent, jnp.where(regular, self.exponent, 0)
-        )
+        own = jnp.where(regular, self.exponent, 0)
+        first = jnp.where(self.probe != 0, self.probe_exponent, own)
         return first, jnp.where(regular, self.exponent, first - 200)
 
     def read_tangent(self, tangent: Part) -> jax.Array:
@@ -89,7 +88,7 @@ def _joined(part: Part) -> jax.Array:
 
 
 @_joined.defjvp
-def _(primals: Any, tangents: Any) -> Any:
+def _(primals: tuple[Part], tangents: tuple[Part]) -> tuple[jax.Array, jax.Array]:
     return _joined(*primals), primals[0].read_tangent(*tangents)
 
 
@@ -100,7 +99,7 @@ def _split(x: jax.Array, probe: jax.Array, probe_exponent: jax.Array) -> Part:
 
 
 @_split.defjvp
-def _(primals: Any, tangents: Any) -> Any:
+def _(primals: Sequence[jax.Array], tangents: Sequence[jax.Array]) -> tuple[Part, Part]:
     part = _split(*primals)
     return part, _completed(part.write_tangent(tangents[0]))
 
@@ -109,11 +108,11 @@ def _real_parts(x: jax.Array) -> list[jax.Array]:
     return [y.astype(working(x.dtype)) for y in ([x.real, x.imag] if x.dtype.kind == "c" else [x])]
 
 
-def _of_parts(parts: list[jax.Array], dtype: NumpyDType) -> jax.Array:
+def _of_parts(parts: list[jax.Array], dtype: DType) -> jax.Array:
     return (lax.complex(*parts) if len(parts) == 2 else parts[0]).astype(dtype)
 
 
-def join(parts: Parts, dtype: NumpyDType) -> jax.Array:
+def join(parts: Parts, dtype: DType) -> jax.Array:
     return _of_parts(list(map(_joined, parts)), dtype)
 
 
@@ -130,7 +129,7 @@ def _split_all(x: jax.Array, slope: jax.Array | None) -> Parts:
     return tuple(map(probed, parts, _real_parts(slope)))
 
 
-def _probe(x: Operand, aval: Any, place: int) -> jax.Array:
+def _probe(x: Operand, aval: jax.core.ShapedArray, place: int) -> jax.Array:
     """That which an STensor carries, or for plain floats a new one, of about 1."""
     if isinstance(x, tuple):
         slopes = [ldexp(lax.stop_gradient(part.probe), part.probe_exponent) for part in x]
@@ -178,7 +177,7 @@ def apply(program: ClosedJaxpr, plain: bool, operands: list[Operand]) -> list[Op
     return _evaluate(program, plain, operands)
 
 
-def _moving(tangents: Any) -> dict[int, Any]:
+def _moving(tangents: list[Operand]) -> dict[int, Any]:
     """By operand, those that are not all known to be zero."""
 
     def floats(x: Any) -> Any:

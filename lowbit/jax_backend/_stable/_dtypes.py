@@ -13,18 +13,12 @@ from lowbit.stable._numbers import Complex, Number, Real
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
 
-NumpyDType = np.dtype[np.generic]
+DType = np.dtype[np.generic]
 Value = Union[Number, jax.Array]
 """What a variable holds in a stabilized function. Floats are numbers, and the rest arrays."""
 
-PRECISION: dict[NumpyDType, NumpyDType] = {
-    np.dtype(dtype): np.dtype(part)
-    for dtype, part in [
-        *((real, real) for real in (jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64)),
-        (jnp.complex64, jnp.float32),
-        (jnp.complex128, jnp.float64),
-    ]
-}
+_DTYPES = jnp.float16, jnp.bfloat16, jnp.float32, jnp.float64, jnp.complex64, jnp.complex128
+PRECISION: dict[DType, DType] = {np.dtype(x): jnp.finfo(x).dtype for x in _DTYPES}
 """The dtypes that an STensor can have, and that of each one's parts."""
 
 
@@ -34,7 +28,7 @@ def is_float(x: object) -> bool:
     return isinstance(dtype, np.dtype) and dtype in PRECISION
 
 
-def working(dtype: NumpyDType) -> NumpyDType:
+def working(dtype: DType) -> DType:
     return np.dtype(np.float64 if PRECISION[dtype] == np.float64 else np.float32)
 
 

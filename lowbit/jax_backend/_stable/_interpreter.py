@@ -22,22 +22,15 @@ from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
 from lowbit import _native
 from lowbit.jax_backend import _internals
 from lowbit.jax_backend._arrays import ARRAYS
-from lowbit.jax_backend._stable._dtypes import (
-    PRECISION,
-    NumpyDType,
-    Value,
-    is_float,
-    is_number,
-    working,
-)
+from lowbit.jax_backend._internals import Flow, flow_of
+from lowbit.jax_backend._stable._dtypes import PRECISION, DType, Value, is_float, is_number, working
 from lowbit.jax_backend._stable._primitives import ADAPTERS, ldexp
-from lowbit.jax_backend._walk import Flow, Path, Walk, flow_of, rebuild
+from lowbit.jax_backend._walk import Path, Walk, rebuild
 from lowbit.stable._errors import exponent_overflow, no_rule
 from lowbit.stable._numbers import Complex, Number, Real, components, from_plain, number, where
 from lowbit.stable._portable import FLOAT32, FLOAT64, OVERFLOW_EXPONENT
 
 CALLS = _internals.CALLS | {"custom_vmap_call", "lowbit_unlimited"}
-SOLVE = "custom_linear_solve"
 
 # Of the primitives that may lack a rule, those that mean the same in any float dtype.
 _POINTWISE = {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "rem", "logistic"}
@@ -52,7 +45,7 @@ _ANY_DTYPE |= {"cholesky_update", "symmetric_product"}
 def evaluate(jaxpr: ClosedJaxpr, *arrays: jax.Array, eager: bool) -> list[jax.Array]:
     """If `eager`, the arrays are concrete: it runs an equation at a time, and raises errors."""
 
-    def plain(x: Number, dtype: NumpyDType) -> jax.Array:
+    def plain(x: Number, dtype: DType) -> jax.Array:
         ready = isinstance(x, Real) and x.exponent is None and x.mantissa.dtype == dtype
         return _staged(eager and not ready, _to_plain, dtype)(x)
 
@@ -85,7 +78,9 @@ class _Interpreter(Walk[Value]):
         name, avals = _internals.function_name(path[-1]), _avals(path[-1])
         if name == _internals.SIGNBIT:  # jax.numpy reads the bits, but only the sign's.
             operands = [Real(ARRAYS, x.mantissa) if type(x) is Real else x for x in operands]
-        if name in _internals.FREXP and _is_frexp(operands, avals):  # These read them too.
+        # So do frexp and ldexp. The derivatives of frexp have its name, but not its signature.
+        signature = [*map(type, operands)], [*map(is_float, avals)]
+        if name in _internals.FREXP and signature == ([Real], [True, False]):
             m, e = operands[0].frexp()
             return [Real(ARRAYS, m), e.astype(avals[1].dtype)]
         if name == _internals.LDEXP:
@@ -97,16 +92,13 @@ class _Interpreter(Walk[Value]):
         name, params, results = equation.primitive.name, equation.params, None
         if name == _internals.CUSTOM_VJP_TANGENT:  # Met only by the probe, which can do without it.
             return [_conformed(jnp.zeros(a.shape, a.dtype), a) for a in avals]
-        if name == "cond":
-            branches, platforms = _internals.cond_parts(params)
-            cases = {n: b for names, b in zip(platforms, branches) for n in names or ["default"]}
-            if cases:
-                return self._by_platform(cases, operands[1:])
-            if self.eager:
-                return _run(branches[int(operands[0])], *operands[1:], eager=True)
+        if name == "cond" and (cases := _internals.branches_by_platform(params)):
+            return self._by_platform(cases, operands[1:])
+        if flow and name == "cond" and self.eager:
+            return _run(flow.bodies[int(operands[0])].jaxpr, *operands[1:], eager=True)
         if flow:
             results = _staged(self.eager, _control_flow, flow)(*operands)
-        elif name == SOLVE:
+        elif name == "custom_linear_solve":
             jaxpr, constants, vectors = _internals.solver(params)
             results = _staged(self.eager, _run, jaxpr)(*operands[constants], *operands[vectors])
         elif name in ADAPTERS and any(map(is_number, operands)):
@@ -196,10 +188,12 @@ def _by_rule(
     avals: Sequence[ShapedArray],
     *operands: Value,
 ) -> list[Value] | None:
-    results = ADAPTERS[primitive.name](primitive, *operands, **dict(params))
-    if results is NotImplemented:
+    adapter, takes_complex = ADAPTERS[primitive.name]
+    if not takes_complex and any(isinstance(x, Complex) for x in operands):
         return None
-    return list(map(_conformed, results if primitive.multiple_results else [results], avals))
+    found = adapter(primitive, *operands, **dict(params))
+    results = found if isinstance(found, (list, tuple)) else [found]
+    return None if found is NotImplemented else list(map(_conformed, results, avals))
 
 
 def _normal(values: Sequence[Value]) -> list[Value]:
@@ -224,16 +218,11 @@ def _overflowed(values: Sequence[Value]) -> bool:
     return any(e is not None and OVERFLOW_EXPONENT in np.asarray(e) for e in exponents)
 
 
-def _is_frexp(operands: Sequence[Value], avals: Sequence[ShapedArray]) -> bool:
-    """Its derivatives have its name, but other operands or results."""
-    return [type(x) for x in operands] == [Real] and list(map(is_float, avals)) == [True, False]
-
-
-def _to_plain(dtype: NumpyDType, x: Number) -> jax.Array:
+def _to_plain(dtype: DType, x: Number) -> jax.Array:
     return x.plain().astype(dtype)
 
 
-def _fitted(x: Number, dtype: NumpyDType, checked: bool) -> tuple[jax.Array, jax.Array | None]:
+def _fitted(x: Number, dtype: DType, checked: bool) -> tuple[jax.Array, jax.Array | None]:
     """As plain floats, with NaN of the same sign for those that do not fit; and where those are."""
     plain = _to_plain(dtype, x)
     if not checked or all(part.exponent is None for part in components(x)):

@@ -46,9 +46,7 @@ def _transpose_ldexp(cotangent: Any, _: object, shift: jax.Array) -> list[Any]:
     return [None if isinstance(cotangent, ad.Zero) else ldexp(cotangent, shift), None]
 
 
-def _transpose_channels(
-    cotangents: Any, _: object, first: jax.Array, second: jax.Array
-) -> list[Any]:
+def _transpose_channels(cotangents: Any, _: object, first: jax.Array, second: jax.Array) -> Any:
     a, b = map(ad.instantiate_zeros, cotangents)
     usable = jnp.isfinite(b) & (jnp.abs(b) >= jnp.finfo(b.dtype).tiny)
     mantissa = jnp.where(jnp.isfinite(a), a, jnp.where(usable, b, jnp.sign(a)))

@@ -16,7 +16,7 @@ _TORCH_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
 _SCALARS = (int, float, complex)
 
 
-def _exact(value: Any, like: STensor) -> Any:
+def _exact(value: object, like: STensor) -> Any:
     """JAX would round a Python scalar to the range of its dtype."""
     value = value.item() if isinstance(value, np.generic) else value
     return constant(value, like) if isinstance(value, _SCALARS) else value
@@ -30,7 +30,7 @@ def _method(function: Callable[..., Any]) -> Callable[..., Any]:
     def method(self: STensor, *args: Any, **kwargs: Any) -> Any:
         kwargs = _keywords(kwargs)
         if all(x is None or isinstance(x, (int, float, str)) for x in (*args, *kwargs.values())):
-            return operate(function, (self,), args, tuple(kwargs.items()))
+            return operate(function, (self,), args, kwargs)
         return call(function, self, *args, **kwargs)
 
     return method
@@ -51,13 +51,13 @@ def _of_numbers(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _operator(function: Callable[[Any, Any], Any], reflected: bool) -> Callable[..., Any]:
-    def method(self: STensor, other: Any) -> Any:
+    def method(self: STensor, other: object) -> Any:
         if function is operator.pow and type(other) is int and not reflected:
             return operate(function, (self,), (other,))
-        other = _exact(other, self)
-        if not is_array(other):
+        array = _exact(other, self)
+        if not is_array(array):
             return NotImplemented
-        return operate(function, (other, self) if reflected else (self, other))
+        return operate(function, (array, self) if reflected else (self, array))
 
     return method
 
@@ -67,10 +67,6 @@ def _moving(function: Callable[..., Any]) -> Callable[..., Any]:
         return self._moved(lambda x: function(x, *args, **_keywords(kwargs)))
 
     return method
-
-
-def _several(values: tuple[Any, ...]) -> Any:
-    return values[0] if len(values) == 1 else values
 
 
 def _norm(x: jax.Array, p: Any = 2, axis: int | None = None, keepdims: bool = False) -> jax.Array:
@@ -112,7 +108,7 @@ _MOVING = {
     **_named(jnp, "ravel squeeze swapaxes moveaxis diagonal repeat flip roll broadcast_to"),
     "reshape": lambda x, *shape: x.reshape(*shape),
     "transpose": lambda x, *axes: x.transpose(*axes),
-    "permute": lambda x, *axes: x.transpose(_several(axes)),
+    "permute": lambda x, *axes: x.transpose(axes[0] if len(axes) == 1 else axes),
     "flatten": jnp.ravel,
     "unsqueeze": jnp.expand_dims,
     "detach": jax.lax.stop_gradient,
@@ -122,10 +118,10 @@ _MOVING = {
 class _At:
     """``s.at[index].add(values)`` and its like."""
 
-    def __init__(self, array: STensor, index: Any = ()) -> None:
+    def __init__(self, array: STensor, index: object = ()) -> None:
         self._array, self._index = array, index
 
-    def __getitem__(self, index: Any) -> _At:
+    def __getitem__(self, index: object) -> _At:
         return _At(self._array, index)
 
     def _update(self, name: str, *values: object, **options: object) -> STensor:

@@ -19,17 +19,9 @@ from jax import lax
 from jax.extend.core import Primitive
 
 from lowbit.jax_backend import _internals
-from lowbit.jax_backend._stable._dtypes import PRECISION, NumpyDType, Value, is_number
-from lowbit.stable._numbers import (
-    Complex,
-    Number,
-    Real,
-    components,
-    concatenate,
-    number,
-    rearranged,
-    where,
-)
+from lowbit.jax_backend._stable._dtypes import PRECISION, DType, Value, is_number
+from lowbit.stable import _numbers
+from lowbit.stable._numbers import Complex, Number, Real, components, concatenate, number, where
 from lowbit.stable._rules import (
     arithmetic,
     exponentials,
@@ -41,27 +33,17 @@ from lowbit.stable._rules import (
 )
 from lowbit.stable._rules.products import Window
 from lowbit.stable._rules.reductions import Combine
-from lowbit.stable._table import Function, pointwise_rules
+from lowbit.stable._table import RULES, Rule, rule
 
-ADAPTERS: dict[str, Callable[..., Any]] = {}
+OverAxes = Callable[[Any, Any], Number]
+
+ADAPTERS: dict[str, Rule] = {}
 """By a primitive's name. Each takes the primitive, its operands and its parameters.
 
 Floats come as numbers. Results are brought to the right dtype and shape by the interpreter.
 NotImplemented asks for plain floats.
 """
-
-
-def _adapts(names: str, *, complex: bool = True) -> Callable[[Function], Function]:
-    def enter(adapter: Function) -> Function:
-        def real_only(primitive: Primitive, *operands: Value, **params: Any) -> Any:
-            if any(isinstance(x, Complex) for x in operands):
-                return NotImplemented
-            return adapter(primitive, *operands, **params)
-
-        ADAPTERS.update(dict.fromkeys(names.split(), adapter if complex else real_only))
-        return adapter
-
-    return enter
+_adapts = functools.partial(rule, table=ADAPTERS, complex=True)
 
 
 def _alike(*operands: Value) -> list[Any]:
@@ -74,11 +56,10 @@ def _pointwise(function: Callable[..., Any], _: Primitive, *operands: Value, **p
     return function(*_alike(*operands))
 
 
-for _name, _rule in pointwise_rules().items():
+for _name, _rule in RULES.items():
     _adapts(_name, complex=_rule.complex)(functools.partial(_pointwise, _rule.function))
-for _name, _function in {"max": order.maximum, "min": order.minimum}.items():
-    _adapts(_name, complex=False)(functools.partial(_pointwise, _function))
-
+_adapts("max", complex=False)(functools.partial(_pointwise, order.maximum))
+_adapts("min", complex=False)(functools.partial(_pointwise, order.minimum))
 _adapts("pow")(functools.partial(_pointwise, exponentials.power))
 _adapts("integer_pow")(lambda _, x, y: exponentials.power(x, y))
 _adapts("real")(lambda _, x: x.real)
@@ -107,9 +88,9 @@ _adapts("lowbit_channels")(lambda _, x, first, second: [ldexp(x, -first), x.imag
 
 
 @_adapts("convert_element_type")
-def _convert(primitive: Primitive, x: Number, new_dtype: NumpyDType, **params: Any) -> Value:
+def _convert(primitive: Primitive, x: Number, new_dtype: DType, **params: Any) -> Value:
     if new_dtype == jnp.bool_:
-        return order.not_equal(x, number(0, x))
+        return ~order.equal(x, number(0, x))
     if new_dtype in PRECISION:
         return x
     # Integers and narrow floats: all that is far out of range converts alike.
@@ -130,7 +111,7 @@ def _moved(primitive: Primitive, *operands: Value, fills: bool = False, **params
             own = {**params, "fill_value": 0}
         return primitive.bind(*(next(rest) if is_number(x) else x for x in operands), **own)
 
-    return rearranged(move, *filter(is_number, operands), fills=fills)
+    return _numbers.rearranged(move, *filter(is_number, operands), fills=fills)
 
 
 _adapts("ppermute")(functools.partial(_moved, fills=True))
@@ -159,11 +140,8 @@ def _accumulated(combine: Combine | None, x: Number, places: jax.Array, updates:
     """A place of `x.size` is none at all."""
     size = math.prod(x.shape)
     flat = concatenate([x.reshape((size,)), number(0, x).reshape((1,))], 0)
-    operands = flat, places.reshape(-1), updates.reshape((places.size,))
-    found = (
-        scatters.scatter_reduce(combine, *operands) if combine else scatters.scatter_add(*operands)
-    )
-    return found[:size].reshape(x.shape)
+    put = functools.partial(scatters.scatter_reduce, combine) if combine else scatters.scatter_add
+    return put(flat, places.reshape(-1), updates.reshape((places.size,)))[:size].reshape(x.shape)
 
 
 def _places(x: Number) -> jax.Array:
@@ -171,12 +149,7 @@ def _places(x: Number) -> jax.Array:
 
 
 def _scattered(
-    combine: Combine | None,
-    _: Primitive,
-    x: Number,
-    indices: jax.Array,
-    updates: Number,
-    **params: Any,
+    combine: Combine | None, _: object, x: Number, index: jax.Array, updates: Number, **params: Any
 ) -> Number:
     if 0 in (*x.shape, *updates.shape):
         return x
@@ -186,7 +159,7 @@ def _scattered(
     clips = params["mode"] == lax.GatherScatterMode.CLIP
     places = lax.gather(
         _places(x),
-        indices,
+        index,
         lax.GatherDimensionNumbers(*dims),
         [1 if axis in single else next(window) for axis in range(x.ndim)],
         mode="clip" if clips else "fill",
@@ -202,11 +175,9 @@ _adapts("scatter-max", complex=False)(functools.partial(_scattered, order.maximu
 _adapts("scatter-min", complex=False)(functools.partial(_scattered, order.minimum))
 
 
-def _reduced(
-    rule: Callable[..., Any], _: Primitive, x: Number, axes: Sequence[int], **params: Any
-) -> Number:
+def _reduced(reduce: OverAxes, _: Primitive, x: Number, axes: Sequence[int], **params: Any) -> Any:
     kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
-    return rule(x, tuple(map(int, axes))).reshape(kept) if len(axes) else x
+    return reduce(x, tuple(map(int, axes))).reshape(kept) if len(axes) else x
 
 
 _adapts("reduce_sum")(functools.partial(_reduced, reductions.total))
@@ -216,9 +187,7 @@ _adapts("reduce_min", complex=False)(functools.partial(_reduced, order.smallest)
 
 
 @_adapts("argmax argmin", complex=False)
-def _place(
-    primitive: Primitive, x: Real, axes: Sequence[int], index_dtype: NumpyDType
-) -> jax.Array:
+def _place(primitive: Primitive, x: Real, axes: Sequence[int], index_dtype: DType) -> jax.Array:
     floats = order.contenders(x if primitive.name == "argmax" else -x, tuple(axes))[0]
     return lax.argmax(floats, axes[0], index_dtype)
 
@@ -235,13 +204,11 @@ def _psum(primitive: Primitive, *operands: Any, axes: Sequence[Hashable], **para
             top = lax.pmax(x.parts()[1], named, **params)
             x = x.new(lax.psum(x.plain(top), named, **params), top)
         sums.append(x)
-    return sums if primitive.multiple_results else sums[0]
+    return sums
 
 
-def _cumulative(
-    rule: Callable[..., Any], _: Primitive, x: Number, axis: int, reverse: bool
-) -> Number:
-    return rule(x.flip(axis), axis).flip(axis) if reverse else rule(x, axis)
+def _cumulative(scan: OverAxes, _: Primitive, x: Number, axis: int, reverse: bool) -> Number:
+    return scan(x.flip(axis), axis).flip(axis) if reverse else scan(x, axis)
 
 
 _adapts("cumsum")(functools.partial(_cumulative, reductions.cumsum))
@@ -252,12 +219,12 @@ _adapts("cumlogsumexp", complex=False)(functools.partial(_cumulative, reductions
 @_adapts("sort top_k cummax cummin reduce_window_max reduce_window_min", complex=False)
 def _ordered(primitive: Primitive, *operands: Value, **params: Any) -> Any:
     """Each float result holds values of the operand in the same place."""
-    ranks = [order.ranked([x]) if is_number(x) else ([x], None) for x in operands]
+    ranks = [order.ranked([x.real]) if is_number(x) else ([x], None) for x in operands]
     results = primitive.bind(*(floats for (floats,), _ in ranks), **params)
     results = list(results) if primitive.multiple_results else [results]
     for place, (_, restore) in enumerate(ranks):
         results[place] = restore(results[place]) if restore else results[place]
-    return results if primitive.multiple_results else results[0]
+    return results
 
 
 def _windows(params: dict[str, Any]) -> list[Window]:
@@ -279,7 +246,7 @@ def _winners(x: Real, params: dict[str, Any]) -> jax.Array:
     windows, size = _windows(params), math.prod(x.shape)
     # The places pass through `patches` as the bits of normal floats.
     marks = Real(x.backend, lax.bitcast_convert_type(_places(x) + 2**23, jnp.float32))
-    found = products.patches(marks, windows).mantissa
+    found = products.patches(marks, windows).real.mantissa
     bits = lax.bitcast_convert_type(found, jnp.int32)
     places = bits.reshape((*found.shape[: x.ndim], -1)) - 2**23
     values = (x if _internals.pool_takes_largest(params) else -x).reshape((size,))[places.clip(0)]
@@ -324,7 +291,7 @@ def _convolution(_: Primitive, x: Number, weight: Number, **params: Any) -> Any:
 
 @_adapts("lu")
 def _lu(_: Primitive, a: Number) -> Any:
-    return NotImplemented if 0 in a.shape else list(factorisations.lu(a))
+    return NotImplemented if 0 in a.shape else factorisations.lu(a)
 
 
 @_adapts("triangular_solve")

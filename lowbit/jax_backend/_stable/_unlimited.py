@@ -22,6 +22,8 @@ from lowbit.jax_backend import _internals
 from lowbit.jax_backend._stable._dtypes import is_float
 from lowbit.jax_backend._stable._interpreter import evaluate
 
+Arrays = Sequence[jax.Array]
+
 unlimited_p = Primitive("lowbit_unlimited")
 unlimited_p.multiple_results = True
 _internals.leave_composites_to(unlimited_p)
@@ -33,19 +35,19 @@ class Program(NamedTuple):
     results: PyTreeDef
 
 
-def traced(function: Callable[..., Any], *operands: Any) -> Program:
+def traced(function: Callable[..., Any], *operands: object) -> Program:
     closed, shapes = jax.make_jaxpr(function, return_shape=True)(*operands)
     jaxpr = _internals.with_constants_as_arguments(closed)
     return Program(jaxpr, list(closed.consts), jax.tree.structure(shapes))
 
 
-def bind(program: Program, *operands: Any) -> Any:
+def bind(program: Program, *operands: object) -> Any:
     jaxpr, consts, tree = program
     arrays = (*consts, *jax.tree.leaves(operands))
     return jax.tree.unflatten(tree, unlimited_p.bind(*arrays, jaxpr=jaxpr, native=_native.enabled))
 
 
-def unlimited(function: Callable[..., Any], *operands: Any) -> Any:
+def unlimited(function: Callable[..., Any], *operands: object) -> Any:
     return bind(traced(function, *operands), *operands)
 
 
@@ -77,27 +79,25 @@ def _lower(
     return mlir.lower_fun(run, multiple_results=True)(context, *operands)
 
 
-def partially(
-    jaxpr: ClosedJaxpr, operands: Sequence[Any], places: list[int]
-) -> Callable[..., list[Any]]:
+def _partial(jaxpr: ClosedJaxpr, operands: Arrays, places: list[int]) -> Callable[..., Arrays]:
     """As a function of the operands at `places` alone."""
 
-    def function(*chosen: jax.Array) -> list[Any]:
+    def function(*chosen: jax.Array) -> Arrays:
         given = dict(zip(places, chosen))
         return jaxpr_as_fun(jaxpr)(*(given.get(place, x) for place, x in enumerate(operands)))
 
     return function
 
 
-def pushed_forward(jaxpr: ClosedJaxpr, operands: Sequence[Any], tangents: dict[int, Any]) -> Any:
+def pushed_forward(jaxpr: ClosedJaxpr, operands: Arrays, tangents: dict[int, jax.Array]) -> Any:
     """The results, and the tangents of those that are floats, for tangents by operand."""
     places = list(tangents)
     moving = [operands[place] for place in places]
-    results, slopes = jax.jvp(partially(jaxpr, operands, places), moving, list(tangents.values()))
+    results, slopes = jax.jvp(_partial(jaxpr, operands, places), moving, list(tangents.values()))
     return results, [slope if is_float(slope) else None for slope in slopes]
 
 
-def _jvp(primals: Any, tangents: Any, *, jaxpr: ClosedJaxpr, native: bool) -> Any:
+def _jvp(primals: Arrays, tangents: Any, *, jaxpr: ClosedJaxpr, native: bool) -> Any:
     results = unlimited_p.bind(*primals, jaxpr=jaxpr, native=native)
     moving = {place: x for place, x in enumerate(tangents) if not isinstance(x, ad.Zero)}
     slopes = unlimited(lambda xs, ts: pushed_forward(jaxpr, xs, ts)[1], list(primals), moving)
@@ -110,10 +110,10 @@ def _transpose(cotangents: Any, *operands: Any, jaxpr: ClosedJaxpr, native: bool
     shapes = [jax.ShapeDtypeStruct(operands[i].aval.shape, operands[i].aval.dtype) for i in places]
     given = {place: x for place, x in enumerate(cotangents) if not isinstance(x, ad.Zero)}
 
-    def pulled_back(known: Any, given: Any) -> Any:
-        function = partially(jaxpr, known, places)
+    def pulled_back(known: Arrays, given: dict[int, jax.Array]) -> Any:
+        function = _partial(jaxpr, known, places)
 
-        def used(*chosen: jax.Array) -> dict[int, Any]:
+        def used(*chosen: jax.Array) -> dict[int, jax.Array]:
             results = function(*chosen)
             return {place: results[place] for place in given}
 
@@ -124,7 +124,7 @@ def _transpose(cotangents: Any, *operands: Any, jaxpr: ClosedJaxpr, native: bool
     return [found.get(place) for place in range(len(operands))]
 
 
-def _batch(axis: Any, operands: Any, dims: Any, *, jaxpr: ClosedJaxpr, native: bool) -> Any:
+def _batch(axis: Any, operands: Arrays, dims: Any, *, jaxpr: ClosedJaxpr, native: bool) -> Any:
     if all(dim is None for dim in dims) and not jaxpr.effects:
         results = unlimited_p.bind(*operands, jaxpr=jaxpr, native=native)
         return results, [None] * len(results)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import operator
 from typing import Any, Callable
 
@@ -10,21 +9,14 @@ from lowbit._typing import Array
 from lowbit.stable._numbers import Complex, Number, Real, exponents, where
 from lowbit.stable._table import rule
 
-_rule = functools.partial(rule, "arithmetic")
-
-_DIRECT: dict[str, Callable[..., Any]] = {
-    "add add_any": operator.add,
-    "sub": operator.sub,
-    "mul": operator.mul,
-    "div": operator.truediv,
-    "neg": operator.neg,
-    "abs": operator.abs,
-    "reciprocal": lambda x: 1 / x,
-    "square": lambda x: x * x,
-    "conj conj_physical _conj_physical": lambda x: x.conj(),
-}
-for _names, _function in _DIRECT.items():
-    _rule(_names, complex=True)(_function)
+for _name in ("sub", "mul", "neg", "abs"):
+    rule(_name, complex=True)(getattr(operator, _name))
+rule("add add_any", complex=True)(operator.add)
+rule("div", complex=True)(operator.truediv)
+rule("reciprocal", complex=True)(lambda x: 1 / x)
+rule("square", complex=True)(lambda x: x * x)
+rule("conj conj_physical _conj_physical", complex=True)(lambda x: x.conj())
+rule("hypot")(lambda a, b: abs(Complex(a, b)))
 
 
 def aligned(a: Real, b: Real, reach: int) -> tuple[Any, Any]:
@@ -35,7 +27,7 @@ def aligned(a: Real, b: Real, reach: int) -> tuple[Any, Any]:
     return first, b.plain(b.exponent + gap.clip(0, reach))
 
 
-@_rule("sqrt", complex=True)
+@rule("sqrt", complex=True)
 def sqrt(x: Number) -> Any:
     if isinstance(x, Real):
         m, e = x.parts()
@@ -46,21 +38,14 @@ def sqrt(x: Number) -> Any:
     return Complex(where(left, smaller, larger), copysign(where(left, larger, smaller), x.imag))
 
 
-@_rule("rsqrt", complex=True)
-def rsqrt(x: Number) -> Number:
-    return 1 / sqrt(x)
+rule("rsqrt", complex=True)(lambda x: 1 / sqrt(x))
 
 
-@_rule("cbrt")
+@rule("cbrt")
 def cbrt(x: Real) -> Real:
     x = x.normal()
     third = x.exponent // 3
     return x.new(x.xp.copysign(abs(x.plain(3 * third)) ** (1 / 3), x.mantissa), third)
-
-
-@_rule("hypot")
-def hypot(a: Real, b: Real) -> Real:
-    return abs(Complex(a, b))
 
 
 def signs(xp: Any, floats: Array) -> Any:
@@ -68,7 +53,7 @@ def signs(xp: Any, floats: Array) -> Any:
     return xp.where(abs(floats) > 0, xp.copysign(xp.ones_like(floats), floats), floats)
 
 
-@_rule("sign sgn", complex=True)
+@rule("sign sgn", complex=True)
 def sign(x: Number) -> Number:
     if isinstance(x, Real):
         return Real(x.backend, signs(x.xp, x.parts()[0]))
@@ -76,7 +61,7 @@ def sign(x: Number) -> Number:
     return where(size.mantissa == 0, 0, x / size)
 
 
-@_rule("copysign")
+@rule("copysign")
 def copysign(a: Real, b: Real) -> Real:
     m, e = a.parts()
     m = a.xp.copysign(m, b.mantissa)
@@ -89,15 +74,11 @@ def to_whole(function: Callable[[Any], Array], x: Real) -> Real:
 
 
 for _name in ("floor", "ceil", "trunc", "round"):
-    _rule(_name)(lambda x, name=_name: to_whole(getattr(x.xp, name), x))
+    rule(_name)(lambda x, name=_name: to_whole(getattr(x.xp, name), x))
+rule("frac")(lambda x: x - to_whole(x.xp.trunc, x))
 
 
-@_rule("frac")
-def frac(x: Real) -> Real:
-    return x - to_whole(x.xp.trunc, x)
-
-
-@_rule("atan2")
+@rule("atan2")
 def atan2(y: Real, x: Real) -> Real:
     y, x = y.normal(), x.normal()
     slight = (x.mantissa > 0) & (y.exponent < x.exponent - 32)
@@ -105,7 +86,7 @@ def atan2(y: Real, x: Real) -> Real:
     return where(slight, where(slight, y, 0) / x, angle)
 
 
-@_rule("angle", complex=True)
+@rule("angle", complex=True)
 def angle(x: Number) -> Real:
     if isinstance(x, Complex):
         return atan2(x.imag, x.real)

@@ -17,11 +17,9 @@ from typing import Any, Callable
 from lowbit._typing import Array
 from lowbit.stable._numbers import Complex, Number, Operand, Real, number, where
 from lowbit.stable._portable import MAX_EXPONENT, Float, float_of
-from lowbit.stable._rules.arithmetic import angle, copysign, rsqrt, signs, sqrt
+from lowbit.stable._rules.arithmetic import angle, copysign, signs, sqrt
 from lowbit.stable._rules.order import maximum
 from lowbit.stable._table import rule
-
-_rule = functools.partial(rule, "exp and log")
 
 _LN2 = Fraction(decimal.Context(prec=50).ln(2))
 _LOG10_2 = Fraction(decimal.Context(prec=50).log10(2))
@@ -90,31 +88,28 @@ def _odd(function: Callable[[Any], Array], x: Real, slope: float = 1.0) -> Real:
     return where(x.exponent < -60, x if slope == 1 else x * slope, _plainly(function, x))
 
 
-@_rule("polar")
+@rule("polar")
 def polar(size: Real, turn: Real) -> Complex:
     """The angle is NaN past the range of plain floats, where it has no digits left."""
-    xp = size.xp
-    return Complex(size * _plainly(xp.cos, turn), size * _odd(xp.sin, turn))
+    return Complex(size * _plainly(size.xp.cos, turn), size * _odd(size.xp.sin, turn))
 
 
-@_rule("exp", complex=True)
+@rule("exp", complex=True)
 def exp(x: Number) -> Any:
-    if isinstance(x, Complex):
-        return polar(exp(x.real), x.imag)
-    return _exponential(x, 1 / _LN2)
+    return polar(exp(x.real), x.imag) if isinstance(x, Complex) else _exponential(x, 1 / _LN2)
 
 
-@_rule("exp2")
+@rule("exp2")
 def exp2(x: Real) -> Real:
     return _exponential(x, Fraction(1))
 
 
-@_rule("ldexp")
+@rule("ldexp")
 def ldexp(x: Real, power: Real) -> Real:
     return x * exp2(power)
 
 
-@_rule("expm1")
+@rule("expm1")
 def expm1(x: Real) -> Real:
     return where(x.plain() > 60, exp(x), _odd(x.xp.expm1, x))
 
@@ -131,74 +126,67 @@ def _logarithm(name: str, of_two: Fraction, x: Number) -> Any:
 
 
 log, log2, log10 = (
-    _rule(name, complex=True)(functools.partial(_logarithm, name, of_two))
+    rule(name, complex=True)(functools.partial(_logarithm, name, of_two))
     for name, of_two in (("log", _LN2), ("log2", Fraction(1)), ("log10", _LOG10_2))
 )
 
 
-@_rule("log1p")
+@rule("log1p")
 def log1p(x: Real) -> Real:
     x = x.normal()
     return where(x.exponent > 60, log(x), _odd(x.xp.log1p, x))
 
 
-@_rule("logaddexp")
-def logaddexp(a: Real, b: Real) -> Real:
-    top = maximum(a, b)
-    return where(a.xp.isfinite(top.mantissa), top + log1p(exp(-abs(a - b))), top)
-
-
-@_rule("logaddexp2")
-def logaddexp2(a: Real, b: Real) -> Real:
-    top = maximum(a, b)
-    rest = log1p(exp2(-abs(a - b))) / float(_LN2)
+@rule("logaddexp")
+def logaddexp(a: Real, b: Real, base_two: bool = False) -> Real:
+    top, gap = maximum(a, b), -abs(a - b)
+    rest = log1p(exp2(gap)) / float(_LN2) if base_two else log1p(exp(gap))
     return where(a.xp.isfinite(top.mantissa), top + rest, top)
 
 
-@_rule("sigmoid logistic")
+rule("logaddexp2")(functools.partial(logaddexp, base_two=True))
+
+
+@rule("sigmoid logistic")
 def sigmoid(x: Real) -> Real:
     small = exp(-abs(x))
     return where(x.mantissa < 0, small, 1) / (small + 1)
 
 
-@_rule("xlogy")
+@rule("xlogy")
 def xlogy(x: Real, y: Real) -> Real:
     return where((x.parts()[0] == 0) & ~x.xp.isnan(y.mantissa), 0, x * log(y))
 
 
-def _half_exp(x: Real) -> Real:
-    return exp(abs(x)) * 0.5
-
-
-@_rule("sinh")
+@rule("sinh")
 def sinh(x: Real) -> Real:
-    return where(abs(x.plain()) > 40, copysign(_half_exp(x), x), _odd(x.xp.sinh, x))
+    return where(abs(x.plain()) > 40, copysign(exp(abs(x)) * 0.5, x), _odd(x.xp.sinh, x))
 
 
-@_rule("cosh")
+@rule("cosh")
 def cosh(x: Real) -> Real:
-    return where(abs(x.plain()) > 40, _half_exp(x), _plainly(x.xp.cosh, x))
+    return where(abs(x.plain()) > 40, exp(abs(x)) * 0.5, _plainly(x.xp.cosh, x))
 
 
-@_rule("asinh")
+@rule("asinh")
 def asinh(x: Real) -> Real:
     x = x.normal()
     return where(x.exponent > 40, copysign(log(abs(x)) + float(_LN2), x), _odd(x.xp.asinh, x))
 
 
-@_rule("acosh")
+@rule("acosh")
 def acosh(x: Real) -> Real:
     x = x.normal()
     return where(x.exponent > 40, log(x) + float(_LN2), _plainly(x.xp.acosh, x))
 
 
 for _name in ("tanh", "atan", "asin", "atanh"):
-    _rule(_name)(lambda x, name=_name: _odd(getattr(x.xp, name), x))
-_rule("acos")(lambda x: _plainly(x.xp.acos, x))
-_rule("erf")(lambda x: _odd(x.backend._special.erf, x, 2 / math.sqrt(math.pi)))
+    rule(_name)(lambda x, name=_name: _odd(getattr(x.xp, name), x))
+rule("acos")(lambda x: _plainly(x.xp.acos, x))
+rule("erf")(lambda x: _odd(x.backend._special.erf, x, 2 / math.sqrt(math.pi)))
 
 
-@_rule("erfc")
+@rule("erfc")
 def erfc(x: Real) -> Real:
     floats = x.plain()
     far = floats.clip(8, 20_000)
@@ -261,7 +249,7 @@ def power(x: Number, y: Operand) -> Any:
     """`y` may be a Python scalar."""
     if isinstance(y, (int, float)):
         if abs(y) == 0.5:
-            return sqrt(x) if y > 0 else rsqrt(x)
+            return sqrt(x) if y > 0 else 1 / sqrt(x)
         if abs(y) <= (4 if isinstance(x, Real) else 2**20) and y == int(y):
             return _whole_power(x, int(y))
         if isinstance(y, int) and 2**24 < abs(y) < 2**48 and y % 2**24:  # float32 would round it.
@@ -270,11 +258,7 @@ def power(x: Number, y: Operand) -> Any:
     y = number(y, x)
     if isinstance(x, Real) and isinstance(y, Real):
         return _real_power(x, y)
-    zero = abs(y).parts()[0] == 0
-    return where(zero, 1, where(abs(x).parts()[0] == 0, _real_power(abs(x), y.real), _turned(x, y)))
-
-
-def _turned(x: Number, y: Number) -> Complex:
     size, turn = abs(x), angle(x)
-    length = _real_power(size, y.real) * exp(-turn * y.imag)
-    return polar(length, turn * y.real + log(size) * y.imag)
+    length = _real_power(size, y.real)
+    turned = polar(length * exp(-turn * y.imag), turn * y.real + log(size) * y.imag)
+    return where(abs(y).parts()[0] == 0, 1, where(size.parts()[0] == 0, length, turned))

@@ -135,11 +135,11 @@ def _on_floats(
     a = a.normal()
     if not backend.is_concrete(down) or a.xp.any((exponents(a) < down - 30) & ~_is_zero(a)):
         a = a.astype(backend._widest(a.real.mantissa))
-    results = list(factorise(a.plain(down)))
+    results: list[Any] = list(factorise(a.plain(down)))
     for place, shift in enumerate(shifts[: len(results)]):
         result = from_plain(backend, results[place])
-        unscaled = shift is None or 0 in result.shape
-        results[place] = (result if unscaled else result.shifted(shift)).astype(dtype)
+        scaled = result if shift is None or 0 in result.shape else result.shifted(shift)
+        results[place] = scaled.astype(dtype)
     return results
 
 

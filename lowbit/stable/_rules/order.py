@@ -1,4 +1,8 @@
-"""Comparisons, extremes and sorting."""
+"""Comparisons, extremes and sorting.
+
+To sort 2**900, -2**-900 and 3, `ranked` gives plain floats in the same order, which stand for the
+ranks 2, -0 and 1 of their sizes. The framework sorts those, and `restore` looks the numbers up.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,6 @@ from lowbit.stable._numbers import Complex, Number, Real, concatenate, where
 from lowbit.stable._portable import OVERFLOW_EXPONENT, ZERO_EXPONENT
 from lowbit.stable._table import rule
 
-_rule = functools.partial(rule, "order")
-
 
 def comparable(a: Real, b: Real) -> tuple[Any, Any]:
     """Floats that compare as `a` and `b` do."""
@@ -27,12 +29,12 @@ def _compare(holds: Callable[[Any, Any], Any], a: Real, b: Real) -> Any:
 
 
 less, less_equal, greater, greater_equal = (
-    _rule(name)(functools.partial(_compare, getattr(operator, name)))
+    rule(name)(functools.partial(_compare, getattr(operator, name)))
     for name in ("lt", "le", "gt", "ge")
 )
 
 
-@_rule("eq", complex=True)
+@rule("eq", complex=True)
 def equal(a: Number, b: Number) -> Any:
     same = _compare(operator.eq, a.real, b.real)
     if isinstance(a, Complex) or isinstance(b, Complex):
@@ -40,9 +42,7 @@ def equal(a: Number, b: Number) -> Any:
     return same
 
 
-@_rule("ne", complex=True)
-def not_equal(a: Number, b: Number) -> Any:
-    return ~equal(a, b)
+rule("ne", complex=True)(lambda a, b: ~equal(a, b))
 
 
 def _pick(beats: Callable[[Real, Real], Any], keep_nan: bool, a: Real, b: Real) -> Real:
@@ -50,10 +50,10 @@ def _pick(beats: Callable[[Real, Real], Any], keep_nan: bool, a: Real, b: Real) 
     return where(beats(a, b) | a.xp.isnan((a if keep_nan else b).mantissa), a, b)
 
 
-maximum = _rule("maximum")(functools.partial(_pick, greater_equal, True))
-minimum = _rule("minimum")(functools.partial(_pick, less_equal, True))
-_rule("fmax")(functools.partial(_pick, greater_equal, False))
-_rule("fmin")(functools.partial(_pick, less_equal, False))
+maximum = rule("maximum")(functools.partial(_pick, greater_equal, True))
+minimum = rule("minimum")(functools.partial(_pick, less_equal, True))
+rule("fmax")(functools.partial(_pick, greater_equal, False))
+rule("fmin")(functools.partial(_pick, less_equal, False))
 
 
 def contenders(x: Real, axes: tuple[int, ...]) -> tuple[Any, Any]:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from lowbit.stable._numbers import Complex, Number, Real, number, where
 from lowbit.stable._rules import arithmetic, exponentials, order
-from lowbit.stable._table import Rule, pointwise_rules
+from lowbit.stable._table import RULES, Rule
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Operator
 from lowbit.torch_backend._stable._registry import adapts, handles, mapped
@@ -38,7 +38,7 @@ def _enter(name: str, rule: Rule) -> None:
         return rule.function(*numbers(*operands))
 
 
-for _name, _rule in pointwise_rules().items():
+for _name, _rule in RULES.items():
     if hasattr(torch.ops.aten, _name):
         _enter(_name, _rule)
 
