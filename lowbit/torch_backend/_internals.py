@@ -9,9 +9,12 @@ from __future__ import annotations
 
 import pkgutil
 import sys
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 import torch
+
+from lowbit._interrupts import held
 
 if TYPE_CHECKING:
     from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
@@ -19,6 +22,8 @@ if TYPE_CHECKING:
     Operator = torch._ops.OpOverload[..., Any]
 else:
     Operator = Callable  # One overload, such as `aten.add.Tensor`. Only annotations use this name.
+Args = Sequence[Any]  # Those of a call to any operator or function.
+Kwargs = dict[str, Any]
 
 COMPILED_CHILD = "_orig_mod"
 """Under this name `torch.compile` holds the module that it was given."""
@@ -117,10 +122,10 @@ def __getattr__(name: str) -> Any:
     if name not in _PATHS:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     try:
-        found = globals()[name] = pkgutil.resolve_name(_PATHS[name])
+        with held():  # It may import.
+            return globals().setdefault(name, pkgutil.resolve_name(_PATHS[name]))
     except (AttributeError, ImportError) as error:
         raise MissingInternal(_PATHS[name]) from error
-    return found
 
 
 def _reader(path: str) -> Callable[[object], Any]:

@@ -114,7 +114,7 @@ def test_ctrl_c_at_any_line_of_starting_or_ending_leaves_nothing():
     net, x = Net().half(), half(1, 1)
     watched = watch(lambda x: x + 1, fits="fp16")
     watched(x)
-    filters, files = list(warnings.filters), ("_hooks.py", "_switches.py", "_session.py")
+    filters, files = list(warnings.filters), ("_switches.py", "_session.py")
 
     def interrupted_at(step):
         steps = itertools.count()
@@ -185,3 +185,33 @@ assert all(results), results
 @pytest.mark.whole
 def test_first_uses_at_once():
     subprocess.run([sys.executable, "-c", FIRST_USES], check=True, timeout=600)
+
+
+INTERRUPTED_FIRST_USES = """
+import signal, sys, torch, lowbit
+
+class Interrupting:
+    "Ctrl-C at each of lowbit's modules that is imported. A module counts once."
+    def find_spec(self, name, path, target=None):
+        if name.startswith("lowbit.torch_backend.") and name not in seen:
+            seen.add(name)
+            signal.raise_signal(signal.SIGINT)
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+seen, interrupts, x = set(), 0, torch.tensor([300.0, 1.0]).half()
+sys.meta_path.insert(0, Interrupting())
+for use in (
+    lambda: (lowbit.stensor(x) ** 4).log10()[1].item() == 0,
+    lambda: lowbit.watch(lambda x: x * x)(x)[1].first.op == "mul",
+):
+    try:
+        use()
+    except KeyboardInterrupt:
+        interrupts += 1
+    assert use()
+assert interrupts == 2, interrupts
+"""
+
+
+def test_the_call_after_an_interrupted_first_use_works():
+    subprocess.run([sys.executable, "-c", INTERRUPTED_FIRST_USES], check=True, timeout=600)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from typing import Any
+from typing import cast
 
 import torch
 
@@ -20,7 +20,7 @@ NARROW = {dtype for dtype, name in FLOATS.items() if _BY_DTYPE[name].max < 1e30}
 
 
 @functools.lru_cache(maxsize=256)
-def _compiled(dtype: torch.dtype, fmt: Format | None) -> tuple[Gauge, Any]:
+def _compiled(dtype: torch.dtype, fmt: Format | None) -> tuple[Gauge, _native.core.Survey]:
     found = gauge(FLOATS[dtype], fmt)
     return found, compiled(found.dtype, found.edges)
 
@@ -39,8 +39,7 @@ def measure(x: torch.Tensor, fmt: Format | None = None) -> Measure:
             return scale.read(core.run(address, x.shape, x.stride(), False, threads()), x.numel())
     if x.is_mkldnn:
         return Measure()
-    answer: Any = survey(TENSORS, x, scale.edges)
-    return scale.read(answer.tolist(), x.numel())
+    return scale.read(cast(torch.Tensor, survey(TENSORS, x, scale.edges)).tolist(), x.numel())
 
 
 def format_of(dtype: torch.dtype, fmt: Format | None = None) -> Format:

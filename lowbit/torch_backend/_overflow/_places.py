@@ -15,7 +15,7 @@ import sys
 import threading
 import weakref
 from types import FrameType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.autograd.graph import Node
@@ -81,8 +81,7 @@ class Places:
         if count == self._next or threading.get_ident() != self._thread:
             return
         self._nodes = self._nodes or [None] * _NODES
-        node = self.backward_node()
-        place = self.forward_place(node) or self._here(wide)
+        place = self.forward_place(self.backward_node()) or self._here(wide)
         for number in range(max(self._next, count - _NODES), count):
             self._nodes[number % _NODES] = place
         self._next = count
@@ -109,10 +108,8 @@ class Places:
 
     def _here(self, wide: bool = False) -> Place:
         frame = callers_frame()
-        line = 0 if frame is None else frame.f_lineno
-        place = Place(
-            self._stack[-1], "" if frame is None else frame.f_code.co_filename, line, wide
-        )
+        file, line = ("", 0) if frame is None else (frame.f_code.co_filename, frame.f_lineno)
+        place = Place(self._stack[-1], file, line, wide)
         return self._known.setdefault(place, place)
 
     def module(self, node: Node | None) -> str:
@@ -138,14 +135,14 @@ def _outermost(module: torch.nn.Module) -> torch.nn.Module:
 
     `generate` calls an encoder without calling the model whose part it is.
     """
-    candidates: dict[int, Any] = {id(module): module}
+    candidates = {id(module): module}
     frame: FrameType | None = sys._getframe(1)
-    while frame is not None and not frame.f_globals.get("__name__", "").endswith("._session"):
-        names = [frame.f_globals.get(name) for name in frame.f_code.co_names]
+    while frame is not None:
+        if frame.f_code.co_name == "watched" and not _is_callers(frame.f_code.co_filename):
+            break  # What lies beyond called `watch`, and is not being watched.
+        names = [frame.f_globals.get(name, ()) for name in frame.f_code.co_names]
         local = [] if frame.f_code.co_flags & inspect.CO_NEWLOCALS == 0 else frame.f_locals.values()
-        candidates.update(
-            {id(v): v for v in (*names, *local) if issubclass(type(v), torch.nn.Module)}
-        )
+        candidates |= {id(x): x for x in (*names, *local) if issubclass(type(x), torch.nn.Module)}
         frame = frame.f_back
 
     def size_around(candidate: torch.nn.Module) -> int:

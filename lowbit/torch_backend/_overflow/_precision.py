@@ -1,7 +1,8 @@
 """`keep_in_fp32`: some modules in float32, within a model that is otherwise in 16 bits.
 
 A kept module's output stays float32, since it may not fit, and so does what it is added to. The
-16-bit modules after it must therefore be ready for float32 input.
+16-bit modules after it must therefore be ready for float32 input. In ``norm(x + mlp(x))`` with
+`mlp` kept, `_InFloat32` becomes the `forward` of `mlp`, and `_TakingFloat32` that of `norm`.
 """
 
 from __future__ import annotations
@@ -20,6 +21,7 @@ from lowbit.torch_backend import _internals
 
 _Nest = TypeVar("_Nest")
 _HALVES = (torch.float16, torch.bfloat16)
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 _state = threading.local()
 
 
@@ -130,23 +132,21 @@ def keep_in_fp32(model: nn.Module, names: str | Iterable[str]) -> nn.Module:
             close = difflib.get_close_matches(name, modules, 1)
             hint = f"did you mean {close[0]!r}?" if close else "see model.named_modules()"
             raise ValueError(f"names has {name!r}, which is no module of the model: {hint}")
-    for name in names:
-        _widen(modules[name])
-        for part in modules[name].modules():  # A list of layers has no forward of its own.
-            called = part is modules[name] or isinstance(modules[name], _CONTAINERS)
-            if called and not isinstance(part, _CONTAINERS):
+    kept = [modules[name] for name in names]
+    for module in kept:
+        _widen(module)
+        # A list of layers has no forward of its own.
+        for part in module.modules() if isinstance(module, _CONTAINERS) else [module]:
+            if not isinstance(part, _CONTAINERS):
                 _wrap(part, _InFloat32)
     for module in model.modules() if names else ():
         dtypes = {p.dtype for p in module.parameters(recurse=False)}
         computes = not list(module.children()) or isinstance(module, nn.MultiheadAttention)
-        if torch.float32 in dtypes and _shares(module, [modules[name] for name in names]):
+        if torch.float32 in dtypes and _shares(module, kept):
             _wrap(module, _InFloat32)
         elif dtypes and computes and not isinstance(vars(module).get("forward"), _InFloat32):
             _wrap(module, _TakingFloat32)
     return model
-
-
-_CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 
 def _shares(module: nn.Module, kept: list[nn.Module]) -> bool:
@@ -190,7 +190,7 @@ class Snapshot:
             buffers = _internals.buffers_of(module)
             if name not in _internals.unsaved_buffers_of(module):
                 buffers[name] = buffer.clone() if on_trial else buffer
-            elif name in buffers and buffers[name] is not None:  # A cache, perhaps made anew.
+            elif buffers.get(name) is not None:  # A cache, perhaps made anew.
                 buffers[name] = buffers[name].to(buffer.dtype)
 
 

@@ -13,16 +13,16 @@ from __future__ import annotations
 import dis
 import functools
 import weakref
-from collections.abc import Sequence
 from types import CodeType
 from typing import Any, Callable
 
 import torch
-from torch.nn import functional
+from torch.nn import Parameter, functional
 from torch.overrides import TorchFunctionMode
 
 from lowbit.formats import Format
 from lowbit.overflow._watching.families import F, Family, Promoted, stays_wide
+from lowbit.torch_backend._internals import Args, Kwargs
 from lowbit.torch_backend._overflow import _places, _precision
 
 _WIDE = (torch.float32, torch.float64)
@@ -47,7 +47,7 @@ class Prediction(TorchFunctionMode):
         if isinstance(x, torch.Tensor) and x.dtype in _WIDE:
             self._wide[id(x)] = x
 
-    def result_is_wide(self, family: Family, operands: Sequence[object]) -> bool:
+    def result_is_wide(self, family: Family, operands: Args) -> bool:
         if self.asked is not None:
             return self.asked
         if _precision.inside_kept_module():
@@ -57,20 +57,11 @@ class Prediction(TorchFunctionMode):
             return True  # If it is float32 all the same, that is on purpose.
         if not any(map(self.is_wide, floats)):
             return False
-        return stays_wide(
-            family,
-            [
-                Promoted(self.is_wide(x), not x.ndim, isinstance(x, torch.nn.Parameter))
-                for x in floats
-            ],
-        )
+        kinds = [Promoted(self.is_wide(x), not x.ndim, isinstance(x, Parameter)) for x in floats]
+        return stays_wide(family, kinds)
 
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: dict[str, object] | None = None,
+        self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         kwargs = kwargs or {}
         inside = func in _WIDE_INSIDE and bool(args)
@@ -89,9 +80,7 @@ class Prediction(TorchFunctionMode):
             self.mark(result)
         return result
 
-    def _asks_for(
-        self, func: object, args: Sequence[object], kwargs: dict[str, object]
-    ) -> bool | None:
+    def _asks_for(self, func: object, args: Args, kwargs: Kwargs) -> bool | None:
         if func in _WIDENING:
             return True
         dtype = kwargs.get("dtype")

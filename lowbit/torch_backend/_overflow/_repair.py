@@ -1,4 +1,9 @@
-"""`repair`: finds the modules that must stay in float32, one run at a time."""
+"""`repair`: finds the modules that must stay in float32, one run at a time.
+
+If a run first overflows in "block.mlp.down", the next has that module in float32. If the same
+overflow is still there, "block.mlp" is tried instead, and then "block". Once it is gone that name
+is kept, and the search goes on with the next harmful origin.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +14,7 @@ from torch import nn
 
 from lowbit._arguments import kind_of
 from lowbit.overflow._watching import wording
-from lowbit.overflow._watching.ledger import Ledger, Origin, Site
+from lowbit.overflow._watching.ledger import Origin
 from lowbit.torch_backend._internals import MissingInternal
 from lowbit.torch_backend._overflow import _precision, _session
 
@@ -65,8 +70,7 @@ class _Run:
                 mode.condemn_results(run())
             except Exception as error:  # Sampling from NaNs raises, for one.
                 self.error = error
-        self.ledger: Ledger = mode.ledger
-        self.feeders: dict[Site, str] = mode.feeders
+        self.ledger, self.feeders = mode.ledger, mode.feeders
         # Lost gradients call for a loss scale.
         self.harmful = [
             origin

@@ -2,33 +2,37 @@
 
 ``add_(Tensor(a!) self, Tensor other, *, Scalar alpha)`` is an "add" that reads `self` and `other`
 and writes `self`. ``copy_(Tensor(a!) self, Tensor src)`` reads only `src`: what it overwrites
-has no bearing on its result.
+has no bearing on its result. `Traits` holds that for an operator, and `Invocation` applies it to
+the arguments of one call.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import Any, Callable, NamedTuple
 
 import torch
+from torch.autograd.graph import Node
 
 from lowbit.overflow._watching.families import F, Family, family_of
+from lowbit.overflow._watching.measure import Measure
 from lowbit.torch_backend import _internals
-from lowbit.torch_backend._internals import Operator
+from lowbit.torch_backend._internals import Args, Kwargs, Operator
 
 _RENAMED = {"to_copy": "to", "local_scalar_dense": "item"}
 _OVERWRITING = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random", "exponential"}
 _MEMORY = ("empty", "new_empty", "resize", "set", "record_stream", "pin_memory", "is_", "sym_")
+Slots = tuple[tuple[int, str], ...]  # The position and the name of some arguments.
 
 
 class Traits(NamedTuple):
     name: str
     family: Family
     run: Callable[..., Any]  # The operator, less the Python call that wraps it.
-    reads: tuple[tuple[int, str], ...] = ()  # The position and the name of each argument.
-    writes: tuple[tuple[int, str], ...] = ()
+    reads: Slots = ()
+    writes: Slots = ()
     computes: bool = True  # Else it makes a view, or memory with nothing in it yet.
     composite: bool = False  # It is made of others. Only inference mode lets those through.
     repeatable: bool = False  # It can be run again, in a wider dtype.
@@ -49,15 +53,14 @@ def traits_of(func: Operator) -> Traits:
         family = F.EXTREME
     reads, writes = [], []
     for position, argument in enumerate(schema.arguments):
-        kind = str(argument.type)
         written = argument.alias_info is not None and argument.alias_info.is_write
         if written:
             writes.append((position, argument.name))
-        if position == 0 and (name.endswith("_like") or name.startswith("new_")):
-            continue
-        if written and (argument.is_out or name in _OVERWRITING):
-            continue
-        if "Tensor" in kind or ("number" in kind and not argument.kwarg_only):
+        template = position == 0 and (name.endswith("_like") or name.startswith("new_"))
+        overwritten = written and (argument.is_out or name in _OVERWRITING)
+        kind = str(argument.type)
+        numeric = "Tensor" in kind or ("number" in kind and not argument.kwarg_only)
+        if numeric and not template and not overwritten:
             reads.append((position, argument.name))
     if name == "masked_fill":  # As `where` has them.
         reads = [*reads[1:], reads[0]]
@@ -84,7 +87,7 @@ def _is_composite(func: Operator) -> bool:
     return has("CompositeImplicitAutograd") and not (has("CPU") or has("CUDA"))
 
 
-def decomposed(func: Operator, args: Sequence[object], kwargs: dict[str, object]) -> object:
+def decomposed(func: Operator, args: Args, kwargs: Kwargs) -> object:
     """Runs a composite. Its parts are under autocast, unless autocast has a rule for the whole."""
     on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in flat(args))
     key = "AutocastCUDA" if on_gpu else "AutocastCPU"
@@ -92,13 +95,6 @@ def decomposed(func: Operator, args: Sequence[object], kwargs: dict[str, object]
     with contextlib.nullcontext() if ruled else torch.overrides.enable_reentrant_dispatch():
         run = _internals.keyed_runner_of(func)
         return run(torch.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
-
-
-def given(
-    places: tuple[tuple[int, str], ...], args: Sequence[object], kwargs: dict[str, object]
-) -> list[Any]:
-    found = [args[i] if i < len(args) else kwargs.get(name) for i, name in places]
-    return [each for each in found if each is not None]
 
 
 def flat(values: Iterable[object]) -> Iterator[Any]:
@@ -109,17 +105,49 @@ def flat(values: Iterable[object]) -> Iterator[Any]:
             yield value
 
 
-def pieces(
-    traits: Traits, operands: list[object], results: list[object]
-) -> Iterator[tuple[list[object], object]]:
-    """Each result, with the operands that it comes from."""
-    if not traits.zipped:
-        every = list(flat(operands))
-        yield from ((every, result) for result in flat(results))
-        return
-    for listed in results:
-        for i, result in enumerate(listed if isinstance(listed, (list, tuple)) else ()):
-            own = [
-                each[i : i + 1] if isinstance(each, (list, tuple)) else each for each in operands
-            ]
-            yield list(flat(own)), result
+class Invocation:
+    """One call of an operator. What it overwrites is measured, or copied, before it runs."""
+
+    def __init__(self, traits: Traits, args: Args, kwargs: Kwargs, node: Node | None) -> None:
+        self.traits, self.args, self.kwargs = traits, args, kwargs
+        self.node = node  # In a backward pass, that whose gradient it is part of.
+        self.measures: dict[int, Measure] = {}
+        self.copies: dict[int, torch.Tensor] = {}
+        self.repeatable = traits.repeatable
+        self.wide = False
+
+    def given(self, slots: Slots) -> list[object]:
+        return [self.args[i] if i < len(self.args) else self.kwargs.get(name) for i, name in slots]
+
+    @functools.cached_property
+    def operands(self) -> list[Any]:
+        """The tensors and numbers that the result in hand comes from."""
+        return list(flat(self.given(self.traits.reads)))
+
+    def results(self, returned: object) -> Iterator[object]:
+        """Takes each in hand. One at some place in a list comes from that place in the others."""
+        written = self.given(self.traits.writes)
+        if not self.traits.zipped:
+            yield from flat(written if returned is None else [returned])
+            return
+        read = self.given(self.traits.reads)
+        for listed in written or [returned]:
+            for i, result in enumerate(listed if isinstance(listed, (list, tuple)) else ()):
+                own = (x[i : i + 1] if isinstance(x, (list, tuple)) else x for x in read)
+                self.operands = list(flat(own))
+                yield result
+
+    def widened(self, dtype: torch.dtype, wider: torch.dtype) -> list[torch.Tensor]:
+        """The results in `wider`, or none if the operator has no such form."""
+
+        def widen(value: object) -> object:
+            if isinstance(value, torch.Tensor) and value.is_floating_point():
+                # Always a copy: batch norm writes to its statistics, and does not declare it.
+                return self.copies.get(id(value), value).to(wider, copy=True)
+            return wider if value is dtype else value
+
+        tree_map = _internals.tree_map  # If it is missing, that error must get out.
+        with contextlib.suppress(RuntimeError, TypeError):
+            args, kwargs = tree_map(widen, (self.args, self.kwargs))
+            return list(flat([self.traits.run(*args, **kwargs)]))
+        return []

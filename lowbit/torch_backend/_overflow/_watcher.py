@@ -10,71 +10,31 @@ A healthy operation costs one pass over its result, in `_examine`. The rest is i
 
 from __future__ import annotations
 
-import contextlib
 import numbers
 import weakref
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
-from torch.autograd.graph import Node
+from torch import Tensor
 
 from lowbit.formats import _BY_DTYPE, Format
 from lowbit.overflow import _nests
-from lowbit.overflow._watching import flow, origins
-from lowbit.overflow._watching.families import (
-    ELEMENTWISE,
-    SHRINKING,
-    F,
-    Operation,
-    ranks,
-    undefined,
-)
+from lowbit.overflow._watching import families, flow, origins
+from lowbit.overflow._watching.families import ELEMENTWISE, SHRINKING, F, Operation
 from lowbit.overflow._watching.ledger import Ledger, Site
 from lowbit.overflow._watching.measure import Measure, of_number
 from lowbit.torch_backend import _internals
-from lowbit.torch_backend._internals import Operator
-from lowbit.torch_backend._overflow import _schemas
+from lowbit.torch_backend._internals import Args, Kwargs, Operator
 from lowbit.torch_backend._overflow._measure import FLOATS, NARROW, format_of, measure
 from lowbit.torch_backend._overflow._places import Places
 from lowbit.torch_backend._overflow._prediction import Prediction
-from lowbit.torch_backend._overflow._schemas import Traits
+from lowbit.torch_backend._overflow._schemas import Invocation, Traits, decomposed, flat, traits_of
 from lowbit.torch_backend._overflow._taints import Taints, storage_of
 
 _ALIAS = torch.ops.aten.alias.default
 _RELABEL = Traits("to", F.CAST, _ALIAS, reads=((0, "self"),))
 _BLANK = Measure()
-
-
-class _Call:
-    """An operator's arguments. Those that it overwrites are measured, or copied, before it runs."""
-
-    def __init__(self, traits: Traits, args: Sequence[object], kwargs: dict[str, object]) -> None:
-        self.traits, self.args, self.kwargs = traits, args, kwargs
-        self.measures: dict[int, Measure] = {}
-        self.copies: dict[int, torch.Tensor] = {}
-        self.repeatable = traits.repeatable
-        self.wide = False
-        self.node: Node | None = None
-
-    def operands(self) -> list[object]:
-        return _schemas.given(self.traits.reads, self.args, self.kwargs)
-
-    def widened(self, dtype: torch.dtype, wider: torch.dtype) -> list[torch.Tensor]:
-        """The results in `wider`, or none if the operator has no such form."""
-
-        def widen(value: object) -> object:
-            if isinstance(value, torch.Tensor) and value.is_floating_point():
-                # Always a copy: batch norm writes to its statistics, and does not declare it.
-                return self.copies.get(id(value), value).to(wider, copy=True)
-            return wider if value is dtype else value
-
-        tree_map = _internals.tree_map  # If it is missing, that error must get out.
-        with contextlib.suppress(RuntimeError, TypeError):
-            args, kwargs = tree_map(widen, (self.args, self.kwargs))
-            return list(_schemas.flat([self.traits.run(*args, **kwargs)]))
-        return []
+_PLAIN = Tensor.__torch_dispatch__
 
 
 class Watcher(_internals.TorchDispatchMode):
@@ -90,7 +50,7 @@ class Watcher(_internals.TorchDispatchMode):
         self.feeders: dict[Site, str] = {}  # The module that ran last before each origin.
         self._admitted = weakref.WeakSet[torch.UntypedStorage]()
 
-    # torch's own two methods save and restore process-wide flags. `_hooks` looks after those.
+    # torch's own two methods save and restore process-wide flags. `_session` sees to those.
     def __enter__(self) -> None:
         _internals.push_mode(self)
 
@@ -102,18 +62,14 @@ class Watcher(_internals.TorchDispatchMode):
         return False  # Nothing is compiled while it watches, and the guard is dear.
 
     def __torch_dispatch__(
-        self,
-        func: Operator,
-        types: Sequence[type[torch.Tensor]],
-        args: Sequence[object] = (),
-        kwargs: dict[str, object] | None = None,
+        self, func: Operator, types: Args, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         if types and any(kind.__torch_dispatch__ is not _PLAIN for kind in types):
             return NotImplemented  # The subclass goes first, and its own operations come back here.
-        kwargs, traits, prediction = kwargs or {}, _schemas.traits_of(func), self.prediction
+        kwargs, traits, prediction = kwargs or {}, traits_of(func), self.prediction
         if traits.composite:
             with self:
-                return _schemas.decomposed(func, args, kwargs)
+                return decomposed(func, args, kwargs)
         if func is _ALIAS and prediction is not None and prediction.asked is not None:
             traits = _RELABEL
         if not traits.computes:
@@ -121,30 +77,29 @@ class Watcher(_internals.TorchDispatchMode):
                 self.places.note_new_nodes(False)
                 return traits.run(*args, **kwargs)
             return self._view(func, args, kwargs)
-        call = _Call(traits, args, kwargs)
-        call.node = self.places.backward_node()
+        call = Invocation(traits, args, kwargs, self.places.backward_node())
         if prediction is not None:
             self._predict(prediction, call)
         self.places.note_new_nodes(call.wide)
-        written = self._before_writes(call) if traits.writes else None
+        if traits.writes:
+            self._before_writes(call)
         returned = traits.run(*args, **kwargs)
         self.ledger.operations += 1
-        if written is None and type(returned) is torch.Tensor:
-            self._examine(call, None, returned, 0)
+        if type(returned) is Tensor and not traits.zipped:
+            self._examine(call, returned, 0)
         else:
-            results = written if written and (traits.zipped or returned is None) else [returned]
-            for index, piece in enumerate(_schemas.pieces(traits, call.operands(), results)):
-                self._examine(call, *piece, index)
+            for index, result in enumerate(call.results(returned)):
+                self._examine(call, result, index)
         return returned
 
-    def _view(self, func: Operator, args: Sequence[object], kwargs: dict[str, object]) -> object:
-        source = args[0] if args and isinstance(args[0], torch.Tensor) else None
+    def _view(self, func: Operator, args: Args, kwargs: Kwargs) -> object:
+        source = args[0] if args and isinstance(args[0], Tensor) else None
         prediction = self.prediction
         wide = prediction is not None and source is not None and prediction.is_wide(source)
         self.places.note_new_nodes(wide)
         result = func(*args, **kwargs)
         if prediction is not None and (wide or not func.is_view):
-            for each in _schemas.flat([result]):
+            for each in flat([result]):
                 if wide:
                     prediction.mark(each)
                 if not func.is_view:
@@ -152,7 +107,7 @@ class Watcher(_internals.TorchDispatchMode):
         if self.taints.live and source is not None and func.is_view:
             if isinstance(_internals.current_node(), _internals.AccumulateGrad):
                 self.condemn(source)
-            elif not isinstance(result, torch.Tensor) or result.numel() < source.numel():
+            elif not isinstance(result, Tensor) or result.numel() < source.numel():
                 self.taints.use(source)
         return result
 
@@ -164,9 +119,8 @@ class Watcher(_internals.TorchDispatchMode):
         self._admitted.add(storage)
         return True
 
-    def _predict(self, prediction: Prediction, call: _Call) -> None:
-        operands = list(_schemas.flat(call.operands()))
-        place = self.places.forward_place(call.node)
+    def _predict(self, prediction: Prediction, call: Invocation) -> None:
+        operands, place = call.operands, self.places.forward_place(call.node)
         call.wide = place.wide if place else prediction.result_is_wide(call.traits.family, operands)
         for x in operands:  # What no watched operation made is converted with the model.
             if self._admit(x) and x.dtype in FLOATS and call.node is None:
@@ -175,20 +129,18 @@ class Watcher(_internals.TorchDispatchMode):
                 whole = x if base is None or base.dtype != x.dtype else base
                 self._inherit(call, x, measure(whole, None if kept else prediction.fmt))
 
-    def _before_writes(self, call: _Call) -> list[object]:
-        written = _schemas.given(call.traits.writes, call.args, call.kwargs)
-        read = {id(x) for x in _schemas.flat(call.operands())}
-        for x in _schemas.flat(written):
+    def _before_writes(self, call: Invocation) -> None:
+        read = {id(x) for x in call.operands}
+        for x in flat(call.given(call.traits.writes)):
             if id(x) in read and x.dtype in FLOATS:
                 self._measured(call, x)
                 if call.repeatable and x.dtype in NARROW and call.traits.family in SHRINKING:
                     call.copies[id(x)] = x.clone()
                 else:
                     call.repeatable = False
-        return written
 
-    def _measured(self, call: _Call, x: object) -> Measure:
-        if not isinstance(x, torch.Tensor):
+    def _measured(self, call: Invocation, x: object) -> Measure:
+        if not isinstance(x, Tensor):
             predicted = self.prediction is not None
             return of_number(x, predicted) if isinstance(x, (int, float)) else _BLANK
         if id(x) not in call.measures:
@@ -202,10 +154,10 @@ class Watcher(_internals.TorchDispatchMode):
             call.measures[id(x)] = found
         return call.measures[id(x)]
 
-    def _examine(self, call: _Call, operands: list[Any] | None, result: object, index: int) -> None:
+    def _examine(self, call: Invocation, result: object, index: int) -> None:
         """The whole cost of a healthy operation is here, so it looks at the result alone."""
         suspect, found, fmt = False, _BLANK, None
-        if isinstance(result, torch.Tensor) and result.dtype in FLOATS:
+        if isinstance(result, Tensor) and result.dtype in FLOATS:
             target = None
             if self.prediction is not None:
                 if call.wide or (index and "norm" in call.traits.name):  # A norm's statistics.
@@ -216,24 +168,15 @@ class Watcher(_internals.TorchDispatchMode):
             phase = "forward" if call.node is None else "backward"
             self.ledger.widen(self.places.module(call.node), phase, fmt, found.absmin, found.absmax)
             suspect = bool(found.bad) or _may_have_lost(call.traits, found, fmt)
-        if not suspect and not self.taints.live:
-            return
-        operands = list(_schemas.flat(call.operands())) if operands is None else operands
-        if suspect or any(self.taints.of(x) for x in operands):
-            self._judge(call, operands, result, index, found, fmt)
-        elif call.traits.writes and isinstance(result, torch.Tensor):
+        if suspect or (self.taints.live and any(map(self.taints.of, call.operands))):
+            self._judge(call, result, index, found, fmt)
+        elif call.traits.writes and self.taints.live and isinstance(result, Tensor):
             self.taints.set(result, None)
 
     def _judge(
-        self,
-        call: _Call,
-        operands: list[Any],
-        result: object,
-        index: int,
-        found: Measure,
-        fmt: Format | None,
+        self, call: Invocation, result: object, index: int, found: Measure, fmt: Format | None
     ) -> None:
-        traits, born, mask = call.traits, [], None
+        traits, operands, born, mask = call.traits, call.operands, [], None
         self.saw_trouble |= bool(found.bad) or bool(self.taints.live)
         measures = [self._measured(call, x) for x in operands]
         if found.nan and not self.ledger.any_harmful():
@@ -242,37 +185,36 @@ class Watcher(_internals.TorchDispatchMode):
                     self._inherit(call, x, each)
         taints = [self.taints.of(x) for x in operands]
         op = Operation(traits.name, traits.family, measures, found, fmt or _BY_DTYPE["float32"])
-        if fmt is not None and isinstance(result, torch.Tensor):
-            op = self._with_exact(call, op, operands, result, index)
+        if fmt is not None and isinstance(result, Tensor):
+            op = self._with_exact(op, call, result, index)
             for finding in origins.find(op):
                 site = self.places.site(traits.name, call.node)
                 self.feeders.setdefault(site, self.places.finished)
                 born.append(self.ledger.enter(site, op, finding, tainted=any(taints)))
-        elif ranks(traits.name, traits.family):
+        elif families.ranks(traits.name, traits.family):
             op = op._replace(family=F.RANK)
-        elif isinstance(result, torch.Tensor) and traits.family in ELEMENTWISE:
-            mask = self._undefined(traits, operands, result)
+        elif isinstance(result, Tensor) and traits.family in ELEMENTWISE:
+            mask = self._undefined(call, result)
             op = op._replace(result=_of_mask(result, mask))
         taint = flow.follow(op, taints, born)
         if traits.family is not F.INSPECT:
             for x in operands:
                 self.taints.use(x)
-        if not isinstance(result, torch.Tensor) or isinstance(call.node, _internals.AccumulateGrad):
-            if taint is not None:  # It leaves as a Python number, or is stored as a gradient.
-                taint.condemn()
-        elif taint is not None and isinstance(result, torch.nn.Parameter):
+        # A taint's way ends in a Python number, a stored gradient or a weight.
+        stored = isinstance(call.node, _internals.AccumulateGrad)
+        if taint is not None and isinstance(result, torch.nn.Parameter):
             taint.condemn()
-        else:
+        elif isinstance(result, Tensor) and not stored:
             self.taints.set(result, taint, mask)
+        elif taint is not None:
+            taint.condemn()
 
-    def _with_exact(
-        self, call: _Call, op: Operation, operands: list[Any], result: torch.Tensor, index: int
-    ) -> Operation:
+    def _with_exact(self, op: Operation, call: Invocation, result: Tensor, index: int) -> Operation:
         """`op`, with its result before rounding where that is worth the work."""
         if op.fmt != format_of(result.dtype):
             return op._replace(predicted=True, exact=op.result)
-        if op.family is F.CAST and isinstance(operands[0], torch.Tensor):
-            source = operands[0].expand(result.shape) if call.traits.writes else operands[0]
+        if op.family is F.CAST and isinstance(source := call.operands[0], Tensor):
+            source = source.expand(result.shape) if call.traits.writes else source
             source = source if source.dtype in FLOATS else source.float()
             return op._replace(exact=measure(source, op.fmt))
         narrow = result.dtype in NARROW
@@ -285,21 +227,17 @@ class Watcher(_internals.TorchDispatchMode):
             return op
         return op._replace(exact=measure(results[0], op.fmt))
 
-    def _undefined(
-        self, traits: Traits, operands: list[Any], result: torch.Tensor
-    ) -> torch.Tensor | None:
+    def _undefined(self, call: Invocation, result: Tensor) -> Tensor | None:
+        """Which elements of an integer result stem from a cast of inf or NaN."""
+        family, operands = call.traits.family, call.operands
         masks = [self.taints.mask_of(x) for x in operands]
-        if (
-            traits.family is F.CAST
-            and operands[0].is_floating_point()
-            and result.dtype != torch.bool
-        ):
+        if family is F.CAST and operands[0].is_floating_point() and result.dtype != torch.bool:
             masks = [~torch.isfinite(operands[0].float())]
         if all(mask is None for mask in masks):
             return None
-        return undefined(torch, traits.family, operands, masks).expand(result.shape)
+        return families.undefined(torch, family, operands, masks).expand(result.shape)
 
-    def _inherit(self, call: _Call, x: torch.Tensor, found: Measure) -> None:
+    def _inherit(self, call: Invocation, x: Tensor, found: Measure) -> None:
         fmt = format_of(x.dtype, self.ledger.fits if found.over else None)
         op = Operation(call.traits.name, F.OTHER, [], found, fmt, predicted=bool(found.over))
         born = [
@@ -310,7 +248,7 @@ class Watcher(_internals.TorchDispatchMode):
             self.taints.set(x, flow.follow(op, [], born))
             self.taints.use(x)
 
-    def condemn(self, x: torch.Tensor) -> Measure:
+    def condemn(self, x: Tensor) -> Measure:
         """`x` is a result."""
         taint = self.taints.of(x)
         found = measure(x) if x.dtype in FLOATS and storage_of(x) is not None else None
@@ -322,12 +260,9 @@ class Watcher(_internals.TorchDispatchMode):
         """Blames what is wrong in the tensors of `nest`. True if it holds other numbers too."""
         values = list(_nests.walk(nest)) if self.saw_trouble else []
         with _internals.no_dispatch():
-            measures = [self.condemn(x) for x in values if isinstance(x, torch.Tensor)]
+            measures = [self.condemn(x) for x in values if isinstance(x, Tensor)]
         self.ledger.check_results(measures)
         return any(isinstance(value, (numbers.Number, np.ndarray)) for value in values)
-
-
-_PLAIN = torch.Tensor.__torch_dispatch__
 
 
 def _may_have_lost(traits: Traits, result: Measure, fmt: Format) -> bool:
@@ -338,6 +273,6 @@ def _may_have_lost(traits: Traits, result: Measure, fmt: Format) -> bool:
     return bool(enough) and traits.family in SHRINKING and bool(traits.reads)
 
 
-def _of_mask(x: torch.Tensor, mask: torch.Tensor | None) -> Measure:
+def _of_mask(x: Tensor, mask: Tensor | None) -> Measure:
     """Integers whose undefined elements count as NaN."""
     return Measure(x.numel(), 0 if mask is None else int(mask.sum()))

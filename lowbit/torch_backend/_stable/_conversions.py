@@ -1,8 +1,19 @@
-"""The differentiable conversions between plain tensors and STensors."""
+"""The differentiable conversions between plain tensors and STensors.
+
+A function from plain tensors to plain tensors must have plain gradients under `autograd.grad`,
+whatever it does inside. The compiler relies on that.
+
+In ``(stensor(w) ** 2).sum().to_array()`` the gradient becomes an STensor at `to_array`, and stays
+one on its way back. So `to_array`'s backward walks the rest of the graph, and gives `w` a hook that
+converts it. The hooks last for that one backward pass.
+"""
 
 from __future__ import annotations
 
+import contextlib
 import functools
+import weakref
+from collections.abc import Iterable
 from typing import Any, Callable, Optional
 
 import torch
@@ -11,16 +22,8 @@ from torch import Tensor
 from lowbit.stable._errors import ExponentOverflow, exponent_overflow
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._signatures import LIBRARY
-from lowbit.torch_backend._stable import _leaves
-from lowbit.torch_backend._stable._storage import (
-    PRECISION,
-    Stored,
-    converted,
-    from_number,
-    is_float,
-    to_number,
-    to_plain,
-)
+from lowbit.torch_backend._stable import _storage
+from lowbit.torch_backend._stable._storage import PRECISION, Stored, is_float, to_number
 
 Dims = tuple[Optional[int], ...]  # Under vmap: the batch axis of each argument.
 
@@ -42,7 +45,7 @@ class _Conversion(torch.autograd.Function):
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Tensor, object], output: Tensor) -> None:
         ctx.source_dtype, ctx.setting = inputs[0].dtype, inputs[1]
-        _leaves.note_stensors(inputs)
+        note_stensors(inputs)
 
 
 class _Lift(_Conversion):
@@ -50,9 +53,9 @@ class _Lift(_Conversion):
     @unobserved
     def forward(x: Tensor, shift: Tensor | None) -> Stored:
         if shift is None:
-            return converted(x.detach(), x.dtype)
+            return _storage.converted(x.detach(), x.dtype)
         try:
-            return from_number(to_number(x.detach()).shifted(shift), PRECISION[x.dtype])
+            return _storage.from_number(to_number(x.detach()).shifted(shift), PRECISION[x.dtype])
         except ExponentOverflow:
             raise exponent_overflow("STensor(data, scale)") from None
 
@@ -78,12 +81,12 @@ class ToPlain(_Conversion):
     @staticmethod
     @unobserved
     def forward(x: Tensor, dtype: torch.dtype) -> Tensor:
-        plain = to_plain(to_number(x.detach()), dtype)
+        plain = _storage.to_plain(to_number(x.detach()), dtype)
         return plain if isinstance(x, Stored) else plain.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        _leaves.convert_at_plain_leaves(ctx, as_plain)
+        _convert_at_plain_leaves(ctx)
         grad = grad if ctx.source_dtype.is_complex else grad.real
         return _Lift.apply(grad, None).to(ctx.source_dtype), None
 
@@ -98,6 +101,42 @@ class ToPlain(_Conversion):
 
 def as_plain(grad: Tensor) -> Tensor:
     return ToPlain.apply(grad, grad.dtype) if isinstance(grad, Stored) else grad
+
+
+def note_stensors(operands: Iterable[object]) -> None:
+    """The compiler's inputs have nodes that do not tell their type, so STensors must say."""
+    if _internals.dispatch_mode_count():
+        for x in _storage.float_tensors(operands):
+            if isinstance(x, Stored) and x.grad_fn is not None:
+                x.grad_fn.metadata["lowbit_stensor"] = True  # type: ignore[index]
+
+
+def _convert_at_plain_leaves(node: Any) -> None:
+    """For the backward pass that is under way, from `node` on."""
+    task, waiting, hooks = _internals.backward_pass_id(), [node], contextlib.ExitStack()
+
+    def convert_some(wanted: list[bool], grads: Iterable[Tensor], _: object) -> tuple[Tensor, ...]:
+        return tuple(as_plain(grad) if plain else grad for plain, grad in zip(wanted, grads))
+
+    finish = functools.partial(hooks.close)
+    _internals.after_backward(finish)
+    weakref.finalize(finish, hooks.close)  # An error, or Ctrl-C, makes torch drop it uncalled.
+    while waiting:
+        node = waiting.pop()
+        if node is None or node.metadata.get("lowbit_task") == task:
+            continue
+        node.metadata["lowbit_task"] = task
+        earlier = [each for each, _ in node.next_functions]
+        waiting += earlier
+        wanted = [
+            isinstance(each, _internals.ErrorNode) and "lowbit_stensor" not in each.metadata
+            for each in earlier
+        ]
+        if any(wanted):
+            hooks.enter_context(node.register_hook(functools.partial(convert_some, wanted)))
+        leaf = getattr(node, "variable", None)
+        if isinstance(leaf, Tensor) and leaf.requires_grad and not isinstance(leaf, Stored):
+            hooks.enter_context(leaf.register_hook(as_plain))
 
 
 # The compiler's front end cannot follow the making of an STensor, but leaves an operator whole.

@@ -1,4 +1,8 @@
-"""The few of torch's functions that need a hand before they reach its operators."""
+"""The few of torch's functions that need a hand before they reach its operators.
+
+In ``torch.where(mask, s, 1e-300)`` torch would round the number to float32, and so to 0, before any
+rule saw it. `SPECIAL` sends that call to `scalars_exact`, which makes an STensor of it first.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +23,7 @@ Function = Callable[..., Any]
 Tensors = Union[Tensor, Sequence[Optional[Tensor]]]
 
 
-def _all_lifted(func: Function, *args: object, **kwargs: object) -> object:
+def _with_all_lifted(func: Function, *args: object, **kwargs: object) -> object:
     """These combine their operands in pairs, and might take two plain ones first."""
     return func(*mapped(lifted, args), **kwargs)
 
@@ -137,7 +141,7 @@ SPECIAL: dict[Function, Function] = {
     **dict.fromkeys([Tensor.__dlpack__, Tensor.apply_, Tensor.map_, Tensor.map2_], _refused),
     Tensor.share_memory_: _share_memory,
     Tensor.is_shared: lambda func, x: x._mantissa.is_shared(),
-    **dict.fromkeys([torch.einsum, torch.linalg.multi_dot, torch.chain_matmul], _all_lifted),
+    **dict.fromkeys([torch.einsum, torch.linalg.multi_dot, torch.chain_matmul], _with_all_lifted),
     **dict.fromkeys([torch.lstm, torch.gru, torch.rnn_tanh, torch.rnn_relu], _recurrent),
     torch.nn.functional.scaled_dot_product_attention: _attention,
     **dict.fromkeys([torch.as_strided, Tensor.as_strided, Tensor.as_strided_], _as_strided),

@@ -8,10 +8,9 @@ learn which element each update goes to, and then one rule serves them all.
 from __future__ import annotations
 
 import contextlib
-import functools
 import math
-import operator as python_operator
 from collections.abc import Sequence
+from operator import mul
 from typing import Any, Callable
 
 import torch
@@ -21,21 +20,10 @@ from lowbit.stable._numbers import Complex, Number, Real, from_plain, number, re
 from lowbit.stable._rules import order, scatters
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Operator
+from lowbit.torch_backend._stable import _storage
 from lowbit.torch_backend._stable._pointwise import Operand, mantissas, numbers, scaled
 from lowbit.torch_backend._stable._registry import adapts, axis_of, handles, mapped
-from lowbit.torch_backend._stable._storage import (
-    PRECISION,
-    Stored,
-    converted,
-    fitted,
-    from_number,
-    is_float,
-    packed,
-    to_number,
-    unpacked,
-    with_bits,
-    wrap,
-)
+from lowbit.torch_backend._stable._storage import PRECISION, Stored, converted, to_number, wrap
 from lowbit.torch_backend._state import is_readable
 from lowbit.torch_backend._tensors import TENSORS
 
@@ -43,8 +31,8 @@ aten = torch.ops.aten
 
 # The views of the mantissas and of the exponents, where those are not simply the same view.
 _UNLIKE_VIEWS: dict[str, tuple[Callable[..., Tensor], Callable[..., Tensor]]] = {
-    "view_as_real.default": (aten.view_as_real.default, unpacked),
-    "view_as_complex.default": (aten.view_as_complex.default, packed),
+    "view_as_real.default": (aten.view_as_real.default, _storage.unpacked),
+    "view_as_complex.default": (aten.view_as_complex.default, _storage.packed),
     "_conj.default": (aten.alias.default, aten.alias.default),
     "_neg_view.default": (aten.alias.default, aten.alias.default),
 }
@@ -63,7 +51,7 @@ def view(operator: Operator, x: Tensor, /, *rest: object, **kwargs: object) -> o
     counted = torch.is_inference_mode_enabled() and not x.is_inference()
     with torch.inference_mode(False) if counted else contextlib.nullcontext():
         views = list(map(wrap, m, e)) if several else [wrap(m, e)]
-    views = [with_bits(each, conj, neg) for each in views]
+    views = [_storage.with_bits(each, conj, neg) for each in views]
     result = views if several else views[0]
     if is_readable(x._mantissa):
         return result
@@ -94,13 +82,10 @@ def rebind(x: Stored, m: Tensor, e: Tensor) -> Stored:
 
 
 def view_in_place(operator: Operator, x: Tensor, /, *rest: object, **kwargs: object) -> Stored:
-    if (
-        isinstance(x, Stored)
-        and operator is aten.set_.source_Tensor
-        and isinstance(rest[0], Stored)
-    ):
-        return rebind(x, rest[0]._mantissa.detach(), rest[0]._exponent.detach())
-    if not isinstance(x, Stored) or operator.overloadpacket is aten.set_:
+    sets, source = operator.overloadpacket is aten.set_, rest[0] if rest else None
+    if isinstance(x, Stored) and operator is aten.set_.source_Tensor and isinstance(source, Stored):
+        return rebind(x, source._mantissa.detach(), source._exponent.detach())
+    if sets or not isinstance(x, Stored):
         raise TypeError(f"{operator} cannot share memory between an STensor and plain floats")
     rest = mantissas(rest)
     before = x._mantissa.untyped_storage().nbytes() // x._mantissa.element_size()
@@ -113,15 +98,19 @@ def view_in_place(operator: Operator, x: Tensor, /, *rest: object, **kwargs: obj
     return rebind(x, m, e)
 
 
+def _resolved(x: Tensor, dtype: torch.dtype) -> Stored:
+    """An STensor of `dtype` that is just what its parts say. It may be `x` itself."""
+    ready = x.dtype is dtype and not (x.is_conj() or x.is_neg())
+    return x if ready and isinstance(x, Stored) else converted(x, dtype)
+
+
 def _like(target: Stored, source: Tensor) -> Stored:
     """`source` as an STensor whose parts can be copied to those of `target`."""
     if target.is_conj() or target.is_neg():
         value = to_number(converted(source, target.dtype))
         value = value.conj() if target.is_conj() else value
-        return from_number(-value if target.is_neg() else value, PRECISION[target.dtype])
-    if not isinstance(source, Stored) or source.is_conj() or source.is_neg():
-        return converted(source, target.dtype)
-    return source if source.dtype is target.dtype else converted(source, target.dtype)
+        return _storage.from_number(-value if target.is_neg() else value, PRECISION[target.dtype])
+    return _resolved(source, target.dtype)
 
 
 @handles("copy_")
@@ -137,7 +126,7 @@ def write(operator: Operator, target: Tensor, source: Tensor, non_blocking: bool
             f"{operator} writes to a plain tensor, and some values do not fit its {target.dtype}: "
             "make the target an STensor, or write .to_array() to accept inf and 0"
         )
-        target.copy_(fitted(to_number(source), target.dtype, error))
+        target.copy_(_storage.fitted(to_number(source), target.dtype, error))
     else:
         target.copy_(source.to(target.dtype))
     return target
@@ -166,8 +155,7 @@ def _to_copy(operator: Operator, x: Stored, **options: Any) -> Tensor:
         return operator(x._mantissa, dtype=dtype, **options)
     if dtype not in PRECISION:
         return NotImplemented
-    if dtype is not x.dtype or x.is_conj() or x.is_neg():
-        x = converted(x, dtype)
+    x = _resolved(x, dtype)
     return wrap(operator(x._mantissa, **options), operator(x._exponent, **options))
 
 
@@ -205,73 +193,67 @@ def _filled(operator: Operator, x: Stored, *args: Any, **kwargs: object) -> Tens
 @handles("fill")
 def _fill(operator: Operator, x: Tensor, value: Tensor | complex) -> Stored:
     if not isinstance(value, Tensor):
-        value = from_number(number(value, to_number(x)), PRECISION[x.dtype])
+        value = _storage.from_number(number(value, to_number(x)), PRECISION[x.dtype])
     elif value.ndim:
         raise RuntimeError(f"fill_ takes a value of 0 dimensions, got one of {value.ndim}")
-    if not is_float(x):
+    if not _storage.is_float(x):
         return NotImplemented
     return converted(value.to(x.device).expand(x.shape), x.dtype)
 
 
-def _moved(fills: bool, operator: Operator, *args: object, **kwargs: object) -> Any:
-    """Runs the operator on the mantissas, and again on the exponents."""
-    operands: list[Number] = []
-    mapped(lambda x: operands.append(x) if isinstance(x, (Real, Complex)) else None, args)
-
-    def move(*parts: Tensor) -> Any:
-        rest = iter(parts)
-        arguments = mapped(lambda x: next(rest) if isinstance(x, (Real, Complex)) else x, args)
-        return operator(*arguments, **kwargs)
-
-    result = rearranged(move, *operands, fills=fills)
-    if isinstance(result, Real):
-        result.fresh = True
-    return result
+_FILLING = "tril triu diag_embed select_backward slice_backward diagonal_backward"
+_LEAVE_ZEROS = {getattr(aten, name) for name in f"{_FILLING} block_diag constant_pad_nd".split()}
 
 
-adapts(
+@adapts(
     "index _unsafe_index index_select gather take masked_select embedding flip roll rot90 repeat "
     "index_copy masked_scatter slice_scatter select_scatter diagonal_scatter "
     "pixel_shuffle pixel_unshuffle channel_shuffle reflection_pad1d reflection_pad2d "
     "reflection_pad3d replication_pad1d replication_pad2d replication_pad3d scatter.src "
     "alias_copy view_copy.default permute_copy transpose_copy t_copy expand_copy squeeze_copy "
     "unsqueeze_copy diagonal_copy narrow_copy slice_copy select_copy unfold_copy unbind_copy "
-    "split_copy split_with_sizes_copy",
+    f"split_copy split_with_sizes_copy {_FILLING}",
     with_operator=True,
-)(functools.partial(_moved, False))
-adapts(
-    "tril triu diag_embed select_backward slice_backward diagonal_backward",
-    with_operator=True,
-)(functools.partial(_moved, True))
-adapts("as_strided_scatter", complex=False, with_operator=True)(functools.partial(_moved, False))
+)
+@adapts("as_strided_scatter", complex=False, with_operator=True)
+def _moved(operator: Operator, *args: object, **kwargs: object) -> Any:
+    """Runs the operator on the mantissas, and again on the exponents. A split gives a list."""
+    operands: list[Number] = []
+    mapped(lambda x: operands.append(x) if isinstance(x, (Real, Complex)) else None, args)
+
+    def move(*parts: Tensor) -> Tensor | list[Tensor]:
+        rest = iter(parts)
+        arguments = mapped(lambda x: next(rest) if isinstance(x, (Real, Complex)) else x, args)
+        return operator(*arguments, **kwargs)
+
+    result = rearranged(move, *operands, fills=operator.overloadpacket in _LEAVE_ZEROS)
+    if isinstance(result, Real):
+        result.fresh = True
+    return result
 
 
 @adapts("cat stack block_diag", with_operator=True)
 def _joined(operator: Operator, operands: Sequence[Operand], *args: int) -> Number:
-    return _moved(operator is aten.block_diag.default, operator, numbers(*operands), *args)
+    return _moved(operator, numbers(*operands), *args)
 
 
 @adapts("constant_pad_nd", with_operator=True)
 def _pad(operator: Operator, x: Number, pad: Sequence[int], value: complex = 0) -> Number:
-    padded = _moved(True, operator, x, pad)
+    padded = _moved(operator, x, pad)
     if value == 0:
         return padded
     return where(operator(torch.ones_like(x.real.mantissa, dtype=torch.bool), pad), padded, value)
 
 
-@adapts("index_fill scatter.value", with_operator=True)
-def _fill_some(
-    operator: Operator, x: Number | Tensor, dim: int, index: Tensor, value: Operand
-) -> Number:
-    if isinstance(x, Tensor):
-        return NotImplemented
+@adapts("index_fill scatter.value", _storage.is_float, with_operator=True)
+def _fill_some(operator: Operator, x: Number, dim: int, index: Tensor, value: Operand) -> Number:
     unmarked = torch.zeros_like(x.real.mantissa, dtype=torch.bool)
     return where(operator.overloadpacket(unmarked, dim, index, True), value, x)
 
 
 _COMBINE: dict[str, Callable[..., Number]] = {
-    "prod": python_operator.mul,
-    "multiply": python_operator.mul,
+    "prod": mul,
+    "multiply": mul,
     "amax": order.maximum,
     "amin": order.minimum,
 }
@@ -279,11 +261,11 @@ _IDENTITY = {"prod": 1, "amax": -math.inf, "amin": math.inf}
 
 
 def _places(x: Number) -> Tensor:
-    return TENSORS._arange(math.prod(x.shape), x.real.mantissa).view(x.shape)
+    return x.arange(math.prod(x.shape)).view(x.shape)
 
 
 def _scatter(
-    x: Number, places: Tensor, updates: Operand, reduce: str, include_self: bool = True
+    x: Number, places: Tensor, updates: Operand, reduce: str = "sum", include_self: bool = True
 ) -> Number:
     """Each of `updates` goes to the element of `x` that its entry of `places` numbers."""
     index, flat = places.reshape(-1), x.reshape((math.prod(x.shape),))
@@ -304,19 +286,14 @@ def _scatter(
 
 @adapts("scatter_add scatter_reduce scatter.reduce scatter.value_reduce")
 def _scatter_along(
-    x: Number,
-    dim: int,
-    index: Tensor,
-    source: Operand,
-    reduce: str = "sum",
-    include_self: bool = True,
+    x: Number, dim: int, index: Tensor, source: Operand, reduce: str = "sum", **options: bool
 ) -> Number:
     if index.numel() == 0:
         return x
     if isinstance(source, (Real, Complex)) and source.ndim:
         source = source[tuple(slice(size) for size in index.shape or (1,))]
         index = index.reshape(index.shape or (1,))
-    return _scatter(x, _places(x).gather(dim, index), source, reduce, include_self)
+    return _scatter(x, _places(x).gather(dim, index), source, reduce, **options)
 
 
 @adapts("index_add index_reduce")
@@ -329,22 +306,15 @@ def _index_add(
     return _scatter(x, places, scaled(source, options.pop("alpha", 1)), reduce, **options)
 
 
-@adapts("index_put _unsafe_index_put", with_operator=True)
+@adapts("index_put _unsafe_index_put", _storage.is_float, with_operator=True)
 def _index_put(
-    operator: Operator,
-    x: Number | Tensor,
-    indices: object,
-    values: Operand,
-    accumulate: bool = False,
+    operator: Operator, x: Number, indices: object, given: Operand, accumulate: bool = False
 ) -> Number:
-    if not isinstance(x, (Real, Complex)):
-        return NotImplemented
+    values = number(given, x)
     if not accumulate:
-        return _moved(False, operator, x, indices, number(values, x))
-    places, values = aten.index(_places(x), indices), number(values, x)
-    return _scatter(
-        x, places, values.reshape(values.shape[max(0, values.ndim - places.ndim) :]), "sum"
-    )
+        return _moved(operator, x, indices, values)
+    places = aten.index(_places(x), indices)
+    return _scatter(x, places, values.reshape(values.shape[max(0, values.ndim - places.ndim) :]))
 
 
 @adapts("put", with_operator=True)
@@ -352,8 +322,8 @@ def _put(
     operator: Operator, x: Number, index: Tensor, source: Number, accumulate: bool = False
 ) -> Number:
     if not accumulate:
-        return _moved(False, operator, x, index, source)
-    return _scatter(x, _places(x).take(index), source.reshape(index.shape), "sum")
+        return _moved(operator, x, index, source)
+    return _scatter(x, _places(x).take(index), source.reshape(index.shape))
 
 
 @adapts("max_pool2d_with_indices_backward")

@@ -1,4 +1,8 @@
-"""torch's products, convolutions and linear algebra, on the table of rules."""
+"""torch's products, convolutions and linear algebra, on the shared rules.
+
+Most of this is torch's conventions. The rule's `lu` of [[1, 2], [2, 4]] swaps the rows and meets a
+zero. torch wants that as LAPACK has it: the pivots [2, 2], counted from 1, and an `info` of 2.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +16,7 @@ from torch import Tensor
 from lowbit.stable._numbers import Complex, Number, Real, exponents, where
 from lowbit.stable._portable import ZERO_EXPONENT
 from lowbit.stable._rules import factorisations, products, reductions
+from lowbit.stable._rules.factorisations import Factorise
 from lowbit.stable._rules.products import Window
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Operator
@@ -21,7 +26,7 @@ from lowbit.torch_backend._tensors import TENSORS
 
 aten = torch.ops.aten
 Results = Sequence[Union[Number, Tensor]]
-Plainly = Callable[[Tensor], Any]  # An operator on plain floats, with its other arguments bound.
+Sizes = Sequence[int]
 
 
 def _product(ranks: tuple[int, int], a: Number | Tensor, b: Number | Tensor) -> Number:
@@ -34,13 +39,9 @@ def _product(ranks: tuple[int, int], a: Number | Tensor, b: Number | Tensor) -> 
 
 
 def _added(
-    product: Callable[..., Number],
-    x: Number,
-    *factors: Number,
-    beta: complex = 1,
-    alpha: complex = 1,
+    product: Callable[..., Number], x: Number, *pair: Number, beta: complex = 1, alpha: complex = 1
 ) -> Number:
-    result = scaled(product(*factors), alpha)
+    result = scaled(product(*pair), alpha)
     x = x.broadcast_to(result.shape)
     return result if beta == 0 else result + scaled(x, beta)
 
@@ -58,14 +59,12 @@ adapts("addbmm.default")(
 )
 
 
-@adapts("trace")
+@adapts("trace", lambda x: x.ndim == 2)
 def _trace(x: Number) -> Number:
-    if x.ndim != 2:
-        return NotImplemented
     return reductions.total(factorisations.diagonal(x), (0,))[0]
 
 
-def _per_axis(values: Sequence[int], rank: int) -> list[int]:
+def _per_axis(values: Sizes, rank: int) -> list[int]:
     return list(values) * (rank if len(values) == 1 else 1)
 
 
@@ -77,15 +76,10 @@ def _swap_channels(x: Number, groups: int) -> Number:
 
 
 def _convolve(
-    x: Number,
-    weight: Number,
-    settings: Sequence[list[int]],
-    transposed: bool,
-    extra: list[int],
-    groups: int,
+    x: Number, weight: Number, slide: Sequence[Sizes], transposed: bool, extra: Sizes, groups: int
 ) -> Number:
     sizes = weight.shape[2:]
-    strides, paddings, dilations, extra = (_per_axis(v, len(sizes)) for v in (*settings, extra))
+    strides, paddings, dilations, extra = (_per_axis(v, len(sizes)) for v in (*slide, extra))
     if not transposed:
         windows = list(map(Window, sizes, strides, zip(paddings, paddings), dilations))
         return products.convolve(x, weight, windows, groups)
@@ -130,15 +124,21 @@ def _convolution_backward(
     return tuple(results)
 
 
-def _is_square(a: Number) -> bool:
-    """If not, torch's own operator is left to answer or to complain."""
+def _is_matrix(a: Tensor) -> bool:
+    return a.ndim >= 2
+
+
+def _is_square(a: Tensor) -> bool:
     return a.ndim >= 2 and a.shape[-1] == a.shape[-2]
 
 
-def _first_zero(factors: Number) -> Tensor:
-    """LAPACK's `info`."""
+def _info(factors: Number, name: str, check_errors: bool) -> Tensor:
+    """As in LAPACK: the place, from 1, of the first zero on the diagonal, or else 0."""
     zeros = exponents(factorisations.diagonal(factors)) == ZERO_EXPONENT
-    return torch.where(zeros.any(-1), zeros.int().argmax(-1) + 1, 0).int()
+    info = torch.where(zeros.any(-1), zeros.int().argmax(-1) + 1, 0).int()
+    if check_errors:
+        _internals.check_lapack_info(info, name, is_matrix=info.ndim == 0)
+    return info
 
 
 @functools.cache
@@ -157,28 +157,20 @@ def _lu(operator: Operator, a: Number) -> tuple[Number, Tensor, Tensor, bool]:
     return (*factorisations.lu(a.transposed if transposed else a), transposed)
 
 
-@adapts("_linalg_det _linalg_slogdet", empty=False, with_operator=True)
+@adapts("_linalg_det _linalg_slogdet", _is_square, empty=False, with_operator=True)
 def _det(operator: Operator, a: Number) -> Results:
-    if not _is_square(a):
-        return NotImplemented
     factors, pivots, _, _ = _lu(operator, a)
     if "slogdet" not in operator.__name__:
         return factorisations.determinant(factors, pivots), factors, (pivots + 1).int()
     return (*factorisations.slogdet(factors, pivots), factors, (pivots + 1).int())
 
 
-def _checked(info: Tensor, name: str, check_errors: bool) -> Tensor:
-    if check_errors:
-        _internals.check_lapack_info(info, name, is_matrix=info.ndim == 0)
-    return info
-
-
-@adapts("linalg_lu_factor_ex", empty=False)
+@adapts("linalg_lu_factor_ex", _is_matrix, empty=False)
 def _lu_factor(a: Number, pivot: bool = True, check_errors: bool = False) -> Results:
-    if not pivot or a.ndim < 2:
+    if not pivot:
         return NotImplemented
     factors, pivots, _ = factorisations.lu(a)
-    info = _checked(_first_zero(factors), "torch.linalg.lu_factor_ex", check_errors)
+    info = _info(factors, "torch.linalg.lu_factor_ex", check_errors)
     return factors, (pivots + 1).int(), info
 
 
@@ -195,61 +187,55 @@ def _solved(factors: Number, order: Tensor, b: Number, left: bool, transposed: b
     return x if left else x.transposed
 
 
-@adapts("_linalg_solve_ex", empty=False, with_operator=True)
+@adapts("_linalg_solve_ex", _is_square, empty=False, with_operator=True)
 def _solve(
     operator: Operator, a: Number, b: Number, left: bool = True, check_errors: bool = False
 ) -> Results:
     vector = b.ndim == 1 or b.shape == a.shape[:-1]
-    if not _is_square(a) or (vector and not left):
+    if vector and not left:
         return NotImplemented
     factors, pivots, order, transposed = _lu(operator, a)
-    info = _checked(_first_zero(factors), "torch.linalg.solve_ex", check_errors)
+    info = _info(factors, "torch.linalg.solve_ex", check_errors)
     # The transpose's factors are for the backward pass. Its pivots suit badly scaled rows less.
     own, _, order = factorisations.lu(a) if transposed else (factors, pivots, order)
     x = _solved(own, order, b[..., None] if vector else b, left, False)
     return x[..., 0] if vector else x, factors, (pivots + 1).int(), info
 
 
-@adapts("linalg_inv_ex", empty=False)
+@adapts("linalg_inv_ex", _is_square, empty=False)
 def _inv(a: Number, check_errors: bool = False) -> Results:
-    if not _is_square(a):
-        return NotImplemented
     factors, _, order = factorisations.lu(a)
     like = a.real.mantissa
     identity = Real(TENSORS, torch.eye(a.shape[-1], dtype=like.dtype, device=like.device))
-    info = _checked(_first_zero(factors), "linalg.inv_ex", check_errors)
+    info = _info(factors, "linalg.inv_ex", check_errors)
     return _solved(factors, order, identity, True, False), info
 
 
-@adapts("linalg_lu_solve", empty=False)
+@adapts("linalg_lu_solve", _is_square, empty=False)
 def _lu_solve(
     factors: Number, pivots: Tensor, b: Number, left: bool = True, adjoint: bool = False
 ) -> Number:
-    if not _is_square(factors):
-        return NotImplemented
     permutation = aten.lu_unpack(factors.real.mantissa, pivots, False, True)[0]
     factors = factors.conj() if adjoint else factors
     return _solved(factors, permutation.argmax(-2), b, left, adjoint)
 
 
-@adapts("linalg_solve_triangular", empty=False)
+@adapts("linalg_solve_triangular", _is_square, empty=False)
 def _solve_triangular(
     a: Number, b: Number, upper: bool, left: bool = True, unitriangular: bool = False
 ) -> Number:
-    if not _is_square(a):
-        return NotImplemented
     a, b = _same_batch(a, b) if left else _same_batch(a.transposed, b.transposed)
     x = factorisations.solve_triangular(a, b, upper != left, unitriangular)
     return x if left else x.transposed
 
 
-@adapts("lu_unpack", with_operator=True)
+@adapts("lu_unpack", _is_matrix, with_operator=True)
 def _lu_unpack(operator: Operator, factors: Number, pivots: Tensor, *flags: bool) -> Results:
-    if flags[:1] == (False,) or factors.ndim < 2:
+    if flags[:1] == (False,):
         return NotImplemented
     permutation = Real(TENSORS, operator(factors.real.mantissa, pivots, *flags)[0])
     height, width = factors.shape[-2:]
-    rows, columns = TENSORS._arange(height, pivots)[:, None], TENSORS._arange(width, pivots)
+    rows, columns = factors.arange(height)[:, None], factors.arange(width)
     lower = where(rows > columns, factors, rows == columns)[..., : min(height, width)]
     upper = where(rows <= columns, factors, 0)[..., : min(height, width), :]
     if isinstance(factors, Complex):
@@ -257,21 +243,13 @@ def _lu_unpack(operator: Operator, factors: Number, pivots: Tensor, *flags: bool
     return permutation, lower, upper
 
 
-def _factorised(
-    rule: Callable[..., Results], operator: Operator, a: Number, *args: object, **kwargs: object
-) -> Results:
-    if a.ndim < 2:
-        return NotImplemented
-    return tuple(rule(lambda x: run_plainly(operator, x, *args, **kwargs), a, *args, **kwargs))
-
-
-def _eigh(run: Plainly, a: Number, half: str = "L", *_: object) -> Results:
-    a = factorisations.triangle(a, half.upper() == "U") if _is_square(a) else a
+def _eigh(run: Factorise, a: Number, half: str = "L", *_: object) -> Results:
+    a = factorisations.triangle(a, half.upper() == "U") if _is_square(a.real.mantissa) else a
     return factorisations.spectral(run, a, 0, 2)
 
 
-def _cholesky(run: Plainly, a: Number, upper: bool = False, **_: object) -> Results:
-    if not _is_square(a):
+def _cholesky(run: Factorise, a: Number, upper: bool = False, **_: object) -> Results:
+    if not _is_square(a.real.mantissa):
         run(a.real.mantissa)  # Raises torch's error.
     return factorisations.cholesky(run, factorisations.triangle(a, upper), upper)
 
@@ -283,5 +261,9 @@ _FACTORISATIONS: dict[str, Callable[..., Results]] = {
     "_linalg_eigh": _eigh,
     "linalg_cholesky_ex": _cholesky,
 }
-for _name, _rule in _FACTORISATIONS.items():
-    adapts(_name, empty=False, with_operator=True)(functools.partial(_factorised, _rule))
+
+
+@adapts(" ".join(_FACTORISATIONS), _is_matrix, empty=False, with_operator=True)
+def _factorised(operator: Operator, a: Number, *args: object, **kwargs: object) -> Results:
+    rule = _FACTORISATIONS[operator.overloadpacket.__name__]
+    return tuple(rule(lambda x: run_plainly(operator, x, *args, **kwargs), a, *args, **kwargs))

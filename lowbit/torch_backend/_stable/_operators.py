@@ -17,49 +17,28 @@ from torch import Tensor
 
 from lowbit.stable._errors import ExponentOverflow, exponent_overflow, no_rule
 from lowbit.torch_backend import _internals
-from lowbit.torch_backend._internals import Operator
-from lowbit.torch_backend._stable import _indexing, _linalg, _pointwise, _reductions, _shortcuts  # noqa: F401
-from lowbit.torch_backend._stable._registry import (
-    HANDLERS,
-    Handler,
-    float_tensors,
-    mapped,
-    promoted,
-    run_plainly,
-)
-from lowbit.torch_backend._stable._storage import (
-    PRECISION,
-    Stored,
-    as_stensor,
-    converted,
-    fitted,
-    from_number,
-    is_float,
-    to_number,
-    to_plain,
-    unfit,
-)
+from lowbit.torch_backend._internals import Args, Kwargs, Operator
+from lowbit.torch_backend._stable import _indexing, _linalg, _reductions, _shortcuts, _storage  # noqa: F401
+from lowbit.torch_backend._stable._registry import HANDLERS, Handler, mapped, promoted, run_plainly
+from lowbit.torch_backend._stable._storage import PRECISION, Stored, float_tensors, to_number
 from lowbit.torch_backend._state import is_readable
 from lowbit.torch_backend._tensors import TENSORS
 
 aten = torch.ops.aten
 
-
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
-
-
 # Their results depend on the dtype, or they have no float64 kernel.
-_DTYPE_BOUND = _names(
+_DTYPE_BOUND = str.split(
     "nextafter nan_to_num linalg_pinv linalg_lstsq hash_tensor histc histogram "
     "_histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors "
     "mkldnn_rnn_layer mkldnn_rnn_layer_backward _ctc_loss _ctc_loss_backward quantize_per_tensor "
     "fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask"
 )
 # For an infinite order they look for the difference that equals the rounded distance.
-_FIND_THEIR_RESULT = _names("_cdist_backward _pdist_backward")
+_FIND_THEIR_RESULT = ("_cdist_backward", "_pdist_backward")
 # They overwrite all of their first argument.
-_DRAWS = _names("uniform_ normal_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_")
+_DRAWS = str.split(
+    "uniform_ normal_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_"
+)
 # What autograd does with a leaf's gradient.
 _ACCUMULATING = {aten.detach.default, aten.clone.default, aten.new_empty_strided.default}
 _ACCUMULATING |= {aten.add.Tensor, aten.add_.Tensor, aten.copy_.default}
@@ -74,7 +53,7 @@ def _written(operator: Operator) -> list[torch.Argument]:
     return [a for a in arguments if a.alias_info and a.alias_info.is_write]
 
 
-def _targets(operator: Operator, args: Sequence[object], kwargs: dict[str, object]) -> list[Tensor]:
+def _targets(operator: Operator, args: Args, kwargs: Kwargs) -> list[Tensor]:
     names = (a.name for a in _internals.schema_of(operator).arguments)
     given = dict(zip(names, args), **kwargs)
     written = [a.name for a in _written(operator)]
@@ -104,7 +83,7 @@ def on_plain_floats(operator: Operator, /, *args: object, **kwargs: Any) -> obje
         return dtype if not widen else wide.to_complex() if dtype.is_complex else wide
 
     def operand(x: object) -> object:
-        if not is_float(x):
+        if not _storage.is_float(x):
             return x
         if id(x) not in copies:
             dtype = widened(x.dtype)
@@ -113,8 +92,8 @@ def on_plain_floats(operator: Operator, /, *args: object, **kwargs: Any) -> obje
             elif x is args[0] and _name(operator) in _DRAWS:
                 copies[id(x)] = torch.empty_like(x._mantissa)
             else:
-                plain = to_plain(to_number(x), dtype)
-                lost.append(unfit(to_number(x), plain, normal=widen))
+                plain = _storage.to_plain(to_number(x), dtype)
+                lost.append(_storage.unfit(to_number(x), plain, normal=widen))
                 if is_readable(plain) and lost[-1].any():
                     raise no_rule(str(operator), str(dtype).removeprefix("torch."))
                 copies[id(x)] = plain
@@ -137,16 +116,17 @@ def on_plain_floats(operator: Operator, /, *args: object, **kwargs: Any) -> obje
     def result(x: object) -> object:
         if id(x) in originals:
             return originals[id(x)]
-        if not is_float(x):
+        if not _storage.is_float(x):
             return x
         if x.layout is not torch.strided:
             return x.to(precision.to_complex() if x.is_complex() else precision)
-        return from_number(to_number(spoiled(x)), precision if widen else PRECISION[x.dtype])
+        own = precision if widen else PRECISION[x.dtype]
+        return _storage.from_number(to_number(spoiled(x)), own)
 
     for target in targets:
         new = copies[id(target)]
         if new is not target:
-            _store(operator, target, converted(spoiled(new), target.dtype), resize=True)
+            _store(operator, target, _storage.converted(spoiled(new), target.dtype), resize=True)
     return mapped(result, results)
 
 
@@ -187,11 +167,10 @@ def _through_pure_form(operator: Operator) -> Handler | None:
     def handler(operator: Operator, /, *args: Any, **kwargs: Any) -> object:
         targets = [kwargs[name] for name in outs] or args[:1]
         options = {name: x for name, x in kwargs.items() if name not in outs}
-        if any(isinstance(x, list) for x in targets):
+        floats = float_tensors((*args, *options.values()))
+        if not floats or any(isinstance(x, list) for x in targets):
             return NotImplemented
-        if not float_tensors((*args, *options.values())):
-            return NotImplemented
-        values = dispatch(pure, mapped(as_stensor, args) if outs else args, options)
+        values = dispatch(pure, mapped(_storage.as_stensor, args) if outs else args, options)
         values = values if isinstance(values, tuple) else (values,)
         stored = [_store(operator, *pair, resize=resizes) for pair in zip(targets, values)]
         return tuple(stored) if len(stored) > 1 else stored[0]
@@ -230,30 +209,21 @@ def _is_for_plain_leaf() -> bool:
     return leaf is not None and not isinstance(leaf, Stored)
 
 
-def _ranks(a: object, b: object) -> tuple[int, int]:
-    return getattr(a, "ndim", 0), getattr(b, "ndim", 0)
+def _plain(x: object) -> object:
+    return _storage.to_plain(to_number(x), x.dtype) if isinstance(x, Stored) else x
 
 
-def dispatch(operator: Operator, args: Sequence[object], kwargs: dict[str, object]) -> Any:
+def dispatch(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
     if operator in _ACCUMULATING and _is_for_plain_leaf():
         # Gradients keep their scale all the way to a leaf, and only there become plain.
-        plain = (to_plain(to_number(x), x.dtype) if isinstance(x, Stored) else x for x in args)
-        return operator(*plain, **kwargs)
-    quick = _shortcuts.OPERATIONS.get(operator)
-    if quick and not kwargs and len(args) == 2 and quick[1] in (None, _ranks(*args)):
-        result = _shortcuts.shortcut(quick[0], *args)
-        if result is not None:
+        return operator(*map(_plain, args), **kwargs)
+    if operator in _shortcuts.OPERATIONS and len(args) == 2 and not kwargs:
+        operation, ranks = _shortcuts.OPERATIONS[operator]
+        suits = ranks is None or ranks == (args[0].ndim, args[1].ndim)
+        if suits and (result := _shortcuts.shortcut(operation, *args)) is not None:
             return result
     try:
         result = _handler(operator)(operator, *args, **kwargs)
         return on_plain_floats(operator, *args, **kwargs) if result is NotImplemented else result
     except ExponentOverflow:
         raise exponent_overflow(str(operator)) from None
-
-
-@_indexing.handles("_local_scalar_dense")
-def _scalar(operator: Operator, x: Stored) -> complex:
-    """Where an operator of torch's reads a tensor as a scalar. `item` does not come here."""
-    dtype = torch.complex128 if x.is_complex() else torch.float64
-    error = no_rule("an operator that reads a tensor as a Python number")
-    return operator(fitted(to_number(x), dtype, error))

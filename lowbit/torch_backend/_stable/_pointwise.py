@@ -8,13 +8,14 @@ from typing import Any, Union
 import torch
 from torch import Tensor
 
+from lowbit.stable._errors import no_rule
 from lowbit.stable._numbers import Complex, Number, Real, number, where
 from lowbit.stable._rules import arithmetic, exponentials, order
 from lowbit.stable._table import RULES, Rule
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Operator
 from lowbit.torch_backend._stable._registry import adapts, handles, mapped
-from lowbit.torch_backend._stable._storage import Stored, as_stensor, converted
+from lowbit.torch_backend._stable._storage import Stored, as_stensor, converted, fitted, to_number
 
 Operand = Union[Number, Tensor, complex]
 """What an adapter gets for a tensor of floats, a tensor of integers, or a Python number."""
@@ -62,20 +63,20 @@ def _sub(a: Operand, b: Operand, alpha: complex = 1) -> Number:
 adapts("rsub")(lambda a, b, alpha=1: _sub(b, a, alpha))
 adapts("addcmul")(lambda a, b, c, value=1: a + scaled(numbers(b, c, a)[0] * c, value))
 adapts("addcdiv")(lambda a, b, c, value=1: a + scaled(numbers(b, c, a)[0] / c, value))
-adapts("complex")(lambda real, imag: Complex(*_broadcast(real, imag)))
 adapts("relu", complex=False)(lambda x: order.maximum(*numbers(x, 0)))
 adapts("sign", complex=False)(lambda x: Real(x.backend, x.parts()[0].sign()))
+
+
+@adapts("complex")
+def _complex(real: Real, imag: Real) -> Complex:
+    shape = torch.broadcast_tensors(real.mantissa, imag.mantissa)[0].shape
+    return Complex(real.broadcast_to(shape), imag.broadcast_to(shape))
 
 
 @adapts("special_xlog1py", complex=False)
 def _xlog1py(a: Operand, b: Operand) -> Number:
     x, y = numbers(a, b)
     return where((x.mantissa == 0) & ~y.mantissa.isnan(), 0, x * exponentials.log1p(y))
-
-
-def _broadcast(*operands: Number) -> list[Any]:
-    shape = torch.broadcast_tensors(*(x.real.mantissa for x in operands))[0].shape
-    return [x.broadcast_to(shape) for x in operands]
 
 
 @adapts("div")
@@ -169,6 +170,14 @@ def _nan_to_num(operator: Operator, x: Tensor, *replacements: float | None) -> T
 def _on_mantissas(operator: Operator, *args: object, **kwargs: object) -> object:
     """These ask only what a mantissa tells as well as its number."""
     return operator(*mantissas(args), **kwargs)
+
+
+@handles("_local_scalar_dense")
+def _scalar(operator: Operator, x: Stored) -> complex:
+    """Where an operator of torch's reads a tensor as a scalar. `item` does not come here."""
+    dtype = torch.complex128 if x.is_complex() else torch.float64
+    error = no_rule("an operator that reads a tensor as a Python number")
+    return operator(fitted(to_number(x), dtype, error))
 
 
 handles("equal")(lambda _, a, b: a.shape == b.shape and bool(torch.eq(a, b).all()))

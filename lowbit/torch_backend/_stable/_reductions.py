@@ -33,28 +33,14 @@ adapts("prod")(functools.partial(_reduce, reductions.product))
 adapts("logsumexp", complex=False)(functools.partial(_reduce, reductions.logsumexp))
 
 
-@adapts("var.correction")
-def _variance(
-    x: Number, dim: Dims = None, correction: float | None = None, keepdim: bool = False
-) -> Real:
-    return _reduce(reductions.variance, x, dim, keepdim, 1 if correction is None else correction)
-
-
-@adapts("std.correction")
-def _deviation(x: Number, dim: Dims = None, **options: Any) -> Real:
-    return arithmetic.sqrt(_variance(x, dim, **options))
-
-
-def _with_mean(
-    spread: Callable[..., Real], x: Number, dim: Dims = None, **options: Any
-) -> tuple[Real, Number]:
-    return spread(x, dim, **options), _reduce(
-        reductions.mean, x, dim, options.get("keepdim", False)
-    )
-
-
-adapts("var_mean.correction")(functools.partial(_with_mean, _variance))
-adapts("std_mean.correction")(functools.partial(_with_mean, _deviation))
+@adapts("var.correction std.correction var_mean.correction std_mean.correction", with_operator=True)
+def _spread(operator: Operator, x: Number, dim: Dims = None, **options: Any) -> object:
+    keepdim, correction = options.get("keepdim", False), options.get("correction")
+    spread = _reduce(reductions.variance, x, dim, keepdim, 1 if correction is None else correction)
+    spread = arithmetic.sqrt(spread) if "std" in operator.__name__ else spread
+    if "mean" not in operator.__name__:
+        return spread
+    return spread, _reduce(reductions.mean, x, dim, keepdim)
 
 
 @adapts("linalg_vector_norm norm.Scalar norm.ScalarOpt_dim", empty=False)

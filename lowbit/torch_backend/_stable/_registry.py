@@ -9,7 +9,7 @@ return NotImplemented, and the operator then runs on plain floats, if the values
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch
@@ -18,14 +18,8 @@ from lowbit.stable._numbers import Complex, Real
 from lowbit.stable._table import Function
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Operator
-from lowbit.torch_backend._stable._storage import (
-    PRECISION,
-    as_dtype,
-    from_number,
-    is_float,
-    to_number,
-    working,
-)
+from lowbit.torch_backend._stable import _storage
+from lowbit.torch_backend._stable._storage import PRECISION, float_tensors, is_float
 
 Handler = Callable[..., Any]
 
@@ -50,16 +44,6 @@ def mapped(function: Callable[[Any], object], nest: object) -> Any:
     return function(nest)
 
 
-def float_tensors(nest: Iterable[object]) -> list[torch.Tensor]:
-    found = []
-    for item in nest:
-        if isinstance(item, (list, tuple)):
-            found += float_tensors(item)
-        elif is_float(item):
-            found.append(item)
-    return found
-
-
 def promoted(floats: list[torch.Tensor]) -> torch.dtype:
     """The precision of a result. As in torch, tensors of no dimensions count last."""
     first = floats[0].dtype
@@ -70,34 +54,41 @@ def promoted(floats: list[torch.Tensor]) -> torch.dtype:
 
 
 def adapts(
-    names: str, *, complex: bool = True, empty: bool = True, with_operator: bool = False
+    names: str,
+    only: Callable[[torch.Tensor], bool] | None = None,
+    *,
+    complex: bool = True,
+    empty: bool = True,
+    with_operator: bool = False,
 ) -> Callable[[Function], Function]:
     """Enters a function with an operator's signature, on numbers in place of float tensors.
 
-    If it takes no `complex` or no `empty` operands, torch's own operator answers or complains.
+    It may take `only` some first operands, and no `complex` or no `empty` ones. For the rest,
+    torch's own operator answers or complains.
     """
 
-    def handler(adapter: Handler, operator: Operator, /, *args: object, **kwargs: Any) -> object:
+    def handler(adapter: Handler, operator: Operator, /, *args: Any, **kwargs: Any) -> object:
         floats = float_tensors((*args, *kwargs.values()))
         dtype = kwargs.pop("dtype", None)
         if (
             not floats
+            or (only is not None and not only(args[0]))
             or (dtype is not None and dtype not in PRECISION)
             or (not complex and any(x.dtype.is_complex for x in floats))
             or (not empty and any(0 in x.shape for x in floats))
         ):
             return NotImplemented
         precision = promoted(floats) if dtype is None else PRECISION[dtype]
-        work = working(precision)
+        work = _storage.working(precision)
 
         def operand(x: object) -> object:
             if not is_float(x):
                 return x
-            found = to_number(x).astype(work)
-            return found if dtype is None else as_dtype(found, dtype)
+            found = _storage.to_number(x).astype(work)
+            return found if dtype is None else _storage.as_dtype(found, dtype)
 
         def result(x: object) -> object:
-            return from_number(x, precision) if isinstance(x, (Real, Complex)) else x
+            return _storage.from_number(x, precision) if isinstance(x, (Real, Complex)) else x
 
         leading = (operator,) if with_operator else ()
         return mapped(result, adapter(*leading, *mapped(operand, args), **mapped(operand, kwargs)))

@@ -142,14 +142,12 @@ def shortcut(operation: int, a: Any, b: Any) -> Stored | None:
     return made
 
 
-def operator(
-    operation: int | None, name: str, reflected: bool = False
-) -> Callable[[Tensor, object], Tensor]:
+def operator(operation: int | None, name: str) -> Callable[[Tensor, object], Tensor]:
     """Tensor's method of this name.
 
     With an `operation` it goes past the dispatcher when nothing there has a part to play.
     """
-    inherited = getattr(Tensor, name)
+    inherited, reflected = getattr(Tensor, name), name.startswith("__r")
 
     def the_long_way(self: Tensor, other: object) -> Tensor:
         jax = sys.modules.get("jax")
@@ -170,9 +168,8 @@ def operator(
             or _internals.jit_is_tracing()
             or (operation == MATMUL and _internals.autocast_is_on())
         ):
-            made = (
-                shortcut(operation, other, self) if reflected else shortcut(operation, self, other)
-            )
+            a, b = (other, self) if reflected else (self, other)
+            made = shortcut(operation, a, b)
             if made is not None:
                 return made
         return the_long_way(self, other)

@@ -7,13 +7,13 @@ Most of this file says which arguments are spared for that reason.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch
 from torch.overrides import TorchFunctionMode
 
 from lowbit.torch_backend import _internals
+from lowbit.torch_backend._internals import Args, Kwargs
 from lowbit.torch_backend._stable._conversions import lifted
 from lowbit.torch_backend._stable._storage import Value, is_float
 
@@ -48,7 +48,7 @@ def _all_lifted(nest: Value) -> Value:
     return _internals.tree_map(lifted, nest)
 
 
-def _are_floats(args: Sequence[object], kwargs: dict[str, object]) -> bool:
+def _are_floats(args: Args, kwargs: Kwargs) -> bool:
     """Whether a tensor is to be made of Python floats, whose range must then be kept."""
     leaves, dtype = _internals.tree_leaves(args), kwargs.get("dtype")
     return (
@@ -60,11 +60,7 @@ def _are_floats(args: Sequence[object], kwargs: dict[str, object]) -> bool:
 
 class _Lifting(TorchFunctionMode):
     def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: dict[str, Any] | None = None,
+        self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         spared, kwargs = _spared(func), kwargs or {}
         if spared == "all":

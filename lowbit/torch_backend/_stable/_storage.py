@@ -10,11 +10,12 @@ and `from_number` wraps the two of its answer. The wrapper itself has a shape, b
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 import torch
 from torch import Tensor
 
+from lowbit.stable import _api
 from lowbit.stable._numbers import Complex, Number, Real, from_plain
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._state import is_readable
@@ -39,12 +40,11 @@ PRECISION = {
 """The dtypes that an STensor can have, and that of each one's parts."""
 
 
-class Stored(Tensor):
+class Stored(_api.STensor, Tensor):  # type: ignore[misc, override]
     """The storage of an STensor, apart from its behaviour."""
 
     _mantissa: Tensor
     _exponent: Tensor
-    _stable_dims: tuple[int, ...]
     _copied_from_a_slice = False
     _concrete: type[Stored]
     """The class to make."""
@@ -56,6 +56,16 @@ class Stored(Tensor):
 
 def is_float(x: object) -> TypeGuard[Tensor]:
     return isinstance(x, Tensor) and x.dtype in PRECISION
+
+
+def float_tensors(nest: Iterable[object]) -> list[Tensor]:
+    found = []
+    for item in nest:
+        if isinstance(item, (list, tuple)):
+            found += float_tensors(item)
+        elif is_float(item):
+            found.append(item)
+    return found
 
 
 def working(precision: torch.dtype) -> torch.dtype:
@@ -71,7 +81,7 @@ def wrap(mantissa: Tensor, exponent: Tensor) -> Stored:
     return made
 
 
-def keep_layout(result: Stored, operands: Iterable[Any]) -> None:
+def keep_layout(result: Stored, operands: _internals.Args) -> None:
     """A result is shown in the layout of an operand that has as many dimensions."""
     for x in operands:
         if type(x) is type(result) and x._stable_dims and x._mantissa.ndim == result._mantissa.ndim:

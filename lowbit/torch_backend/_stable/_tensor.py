@@ -8,34 +8,23 @@ finds its rule. As autograd lies between the two, the backward pass runs on thos
 from __future__ import annotations
 
 import copy
-from collections.abc import Sequence
 from typing import Any, Callable
 
 import numpy as np
 import torch
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 from torch import dtype as TorchDType
 
 from lowbit.stable import _api, _pickling
 from lowbit.stable._errors import unfit_conversion
-from lowbit.stable._numbers import Number
 from lowbit.stable._ops import ADD, MATMUL, MULTIPLY
 from lowbit.torch_backend import _internals
-from lowbit.torch_backend._internals import Operator
-from lowbit.torch_backend._stable import _leaves, _operators, _shortcuts
-from lowbit.torch_backend._stable._conversions import ToPlain, lift, unobserved
+from lowbit.torch_backend._internals import Args, Kwargs, Operator
+from lowbit.torch_backend._stable import _operators, _shortcuts, _storage
+from lowbit.torch_backend._stable._conversions import ToPlain, lift, note_stensors, unobserved
 from lowbit.torch_backend._stable._functions import SPECIAL, is_big_int, scalars_exact
-from lowbit.torch_backend._stable._storage import (
-    PRECISION,
-    Stored,
-    as_stensor,
-    fitted,
-    keep_layout,
-    to_number,
-    to_plain,
-    with_bits,
-    wrap,
-)
+from lowbit.torch_backend._stable._storage import Stored, fitted, to_number, to_plain, wrap
 from lowbit.torch_backend._state import is_readable
 
 Bits = tuple[bool, bool]  # Whether it is the lazy conjugate, and the lazy negative, of its parts.
@@ -44,7 +33,7 @@ _OWN_ATTRIBUTES = {"_stable_dims", "_copied_from_a_slice", "_negated", "_known_l
 _OWN_ATTRIBUTES |= {"_mantissa", "_exponent"}
 
 
-def _foreign(attributes: dict[str, Any]) -> dict[str, Any]:
+def _foreign(attributes: dict[str, object]) -> dict[str, object]:
     """Those that the user set, or torch, as for a Parameter."""
     return {name: x for name, x in attributes.items() if name not in _OWN_ATTRIBUTES}
 
@@ -55,10 +44,10 @@ def _as_stensor_gradient(gradient: Tensor, bits: Bits, kind: type | None = None)
 
     So this must be a method of Tensor. None is the answer that torch assumes without one.
     """
-    return as_stensor(gradient) if kind is STensor and not any(bits) else None
+    return _storage.as_stensor(gradient) if kind is STensor and not any(bits) else None
 
 
-class STensor(_api.STensor, Stored):
+class STensor(Stored):
     """An STensor that goes wherever a Tensor goes: see `lowbit.STensor`.
 
     >>> import torch
@@ -71,13 +60,14 @@ class STensor(_api.STensor, Stored):
     __module__ = "lowbit.torch_backend"  # Pickles name it.
 
     _framework = "torch"
+    _number = to_number
 
     __add__ = _shortcuts.operator(ADD, "__add__")
-    __radd__ = _shortcuts.operator(ADD, "__radd__", reflected=True)
+    __radd__ = _shortcuts.operator(ADD, "__radd__")
     __mul__ = _shortcuts.operator(MULTIPLY, "__mul__")
-    __rmul__ = _shortcuts.operator(MULTIPLY, "__rmul__", reflected=True)
+    __rmul__ = _shortcuts.operator(MULTIPLY, "__rmul__")
     __matmul__ = _shortcuts.operator(MATMUL, "__matmul__")
-    __rmatmul__ = _shortcuts.operator(MATMUL, "__rmatmul__", reflected=True)
+    __rmatmul__ = _shortcuts.operator(MATMUL, "__rmatmul__")
     __sub__ = _shortcuts.operator(None, "__sub__")
     __rsub__ = _shortcuts.operator(None, "__rsub__")
     __truediv__ = _shortcuts.operator(None, "__truediv__")
@@ -87,28 +77,20 @@ class STensor(_api.STensor, Stored):
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
-        cls,
-        func: Operator,
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: dict[str, object] | None = None,
+        cls, func: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         with _internals.no_subclass_function():
             result = _operators.dispatch(func, args, kwargs or {})
             if type(result) is cls:
-                keep_layout(result, args)
+                _storage.keep_layout(result, args)
             return result
 
     @classmethod
     def __torch_function__(
-        cls,
-        func: Callable[..., object],
-        types: object,
-        args: Sequence[object] = (),
-        kwargs: dict[str, object] | None = None,
+        cls, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
         with _internals.no_subclass_function():
-            _leaves.note_stensors((*args, *kwargs.values()) if kwargs else args)
+            note_stensors((*args, *kwargs.values()) if kwargs else args)
             special = SPECIAL.get(func)
             if special is not None:
                 return special(func, *args, **kwargs or {})
@@ -128,7 +110,7 @@ class STensor(_api.STensor, Stored):
     ) -> Stored:
         if not hasattr(Tensor, _COERCION):
             setattr(Tensor, _COERCION, _as_stensor_gradient)
-        return with_bits(wrap(parts["_mantissa"], parts["_exponent"]), *bits)
+        return _storage.with_bits(wrap(parts["_mantissa"], parts["_exponent"]), *bits)
 
     def __coerce_same_metadata_as_tangent__(
         self, bits: Bits, kind: type | None = None
@@ -136,13 +118,10 @@ class STensor(_api.STensor, Stored):
         """A compiled graph with plain results takes plain gradients."""
         return to_plain(self._number(), self.dtype) if kind is Tensor else None
 
-    def _number(self) -> Number:
-        return to_number(self)
-
     def _is_eager(self) -> bool:
         return is_readable(self._mantissa)
 
-    def _numpy(self, array: Tensor) -> Any:
+    def _numpy(self, array: Tensor) -> NDArray[np.generic]:
         array = array.detach().cpu()
         return (array.float() if array.dtype is torch.bfloat16 else array).numpy()
 
@@ -155,7 +134,7 @@ class STensor(_api.STensor, Stored):
     @unobserved
     def _converted(self, dtype: TorchDType | None) -> Tensor:
         dtype = self.dtype if dtype is None else dtype
-        if dtype not in PRECISION or (self.is_complex() and not dtype.is_complex):
+        if dtype not in _storage.PRECISION or (self.is_complex() and not dtype.is_complex):
             kind = "complex" if self.is_complex() else "float or complex"
             raise TypeError(f"dtype must be a torch {kind} dtype of 16 bits or more, got {dtype!r}")
         return ToPlain.apply(self, dtype)
@@ -216,12 +195,12 @@ class STensor(_api.STensor, Stored):
         return self._widest().tolist()
 
     @unobserved
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> NDArray[np.generic]:
         """A copy in NumPy. It is an error if some value does not fit the dtype."""
         plain = fitted(self._number(), self.dtype, unfit_conversion("numpy()", str(self.dtype)))
         return plain.requires_grad_(self.requires_grad).numpy(force=force)
 
-    def __array__(self, dtype: Any = None, copy: Any = None) -> Any:
+    def __array__(self, dtype: DTypeLike | None = None, copy: object = None) -> NDArray[np.generic]:
         wide = dtype is not None and np.dtype(dtype) in (np.float64, np.complex128)
         x = self.to(torch.promote_types(self.dtype, torch.float64)) if wide else self
         return np.asarray(x.numpy(), dtype)
