@@ -90,6 +90,8 @@ _PATHS = {
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
     "add_to_each": "torch:_foreach_add_",
+    "enable_cudnn": "torch._C:_set_cudnn_enabled",
+    "enable_mkldnn": "torch._C:_set_mkldnn_enabled",
     "extension_path": "torch._C:__file__",
     "GetAttrKey": "torch.utils._pytree:GetAttrKey",
     "register_pytree_node": "torch.utils._pytree:register_pytree_node",

@@ -82,7 +82,9 @@ def test_a_third_thread_and_the_watchers_leave_each_other_alone():
     assert warnings.filters[0][1].pattern == "added meanwhile"
 
 
-def test_recurrent_layers_in_two_threads_leave_the_fused_kernels_on():
+def test_recurrent_layers_in_two_threads_leave_the_fused_kernels_on(monkeypatch):
+    monkeypatch.setattr(torch.backends, "flags_frozen", lambda: True)  # As torch's test kit does.
+
     def run(pause):
         class Pausing(_python_dispatch.TorchDispatchMode):
             def __torch_dispatch__(self, func, types, args=(), kwargs=None):

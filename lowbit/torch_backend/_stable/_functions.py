@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from lowbit.stable._numbers import number
+from lowbit.torch_backend import _internals
 from lowbit.torch_backend._stable._conversions import as_plain, lifted
 from lowbit.torch_backend._stable._registry import mapped
 from lowbit.torch_backend._stable._storage import PRECISION, Stored, from_number, to_number
@@ -105,12 +106,12 @@ def _attention(func: Function, query: Tensor, *args: object, **kwargs: object) -
 @shared
 @contextlib.contextmanager
 def _unfused() -> Iterator[None]:
-    before = torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled
-    torch.backends.mkldnn.enabled = torch.backends.cudnn.enabled = False  # type: ignore[assignment]
-    try:
+    with contextlib.ExitStack() as undo:  # Their public setters fail once torch's flags are frozen.
+        undo.callback(_internals.enable_mkldnn, torch.backends.mkldnn.enabled)
+        undo.callback(_internals.enable_cudnn, torch.backends.cudnn.enabled)
+        _internals.enable_mkldnn(False)
+        _internals.enable_cudnn(False)
         yield
-    finally:
-        torch.backends.mkldnn.enabled, torch.backends.cudnn.enabled = before
 
 
 def _recurrent(func: Function, *args: object, **kwargs: object) -> object:
