@@ -1,4 +1,8 @@
-"""Floating-point formats as data. Every constant in lowbit, the C++'s too, derives from these."""
+"""Floating-point formats as data. Every constant in lowbit, the C++'s too, derives from these.
+
+A code is a sign, an exponent and a mantissa, side by side. In E4M3, whose bias is 7, 0 1001 100 is
+1.100 in binary times 2**(9 - 7), which is 6. Without their signs, codes rise as their values do.
+"""
 
 from __future__ import annotations
 
@@ -340,8 +344,8 @@ def _name_of(fmt: object) -> str | None:
         return fmt.lower()
     if isinstance(fmt, type):  # np.float16, ml_dtypes.bfloat16, jnp.bfloat16
         return fmt.__name__
-    for module in ("torch", "numpy"):
-        if sys.modules.get(module) is not None and isinstance(fmt, sys.modules[module].dtype):
+    for module in ("torch", "numpy"):  # One that isn't imported yet, or not whole, has no dtypes.
+        if isinstance(fmt, getattr(sys.modules.get(module), "dtype", ())):
             return str(fmt).rpartition(".")[2]
     return None
 

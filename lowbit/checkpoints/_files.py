@@ -7,12 +7,13 @@ import json
 import os
 import stat
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from lowbit.checkpoints._errors import CheckpointError, size_text
+
+JsonObject = dict[str, object]
 
 MOST_JSON_BYTES = 100_000_000  # safetensors' own limit on a header.
 _MOST_JSON_VALUES = 3_000_000  # Some 300,000 tensors. Parsed, each value takes up to 100 bytes.
@@ -26,12 +27,9 @@ def reading(path: Path) -> Iterator[io.BufferedReader]:
         with open(path, "rb") as file:
             yield file
     except OSError as error:
-        reason = "it is a broken link" if is_broken_link(path) else error.strerror
+        is_broken = os.path.islink(path) and not os.path.exists(path)
+        reason = "it is a broken link" if is_broken else error.strerror
         raise CheckpointError(f"{path} can't be read: {reason}") from error
-
-
-def is_broken_link(path: Path) -> bool:
-    return os.path.islink(path) and not os.path.exists(path)
 
 
 def refuse_placeholder(path: Path, start: bytes) -> None:
@@ -43,7 +41,7 @@ def refuse_placeholder(path: Path, start: bytes) -> None:
         raise CheckpointError(f"{path} is a web page: download the file itself")
 
 
-def read_json(path: Path, *, unique: bool = False) -> dict[str, Any]:
+def read_json(path: Path, *, unique: bool = False) -> JsonObject:
     """The object in a file of UTF-8, UTF-16 or UTF-32, with or without a byte order mark."""
     with reading(path) as file:
         size = os.fstat(file.fileno()).st_size
@@ -56,8 +54,8 @@ def read_json(path: Path, *, unique: bool = False) -> dict[str, Any]:
 
 def parse_json(
     data: bytes, what: str, *, unique: bool = False, encoding: str | None = None
-) -> dict[str, Any]:
-    def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+) -> JsonObject:
+    def without_repeats(pairs: list[tuple[str, object]]) -> JsonObject:
         result = dict(pairs)
         if len(result) < len(pairs):
             key = Counter(key for key, _ in pairs).most_common(1)[0][0]
@@ -86,10 +84,12 @@ def parse_json(
     return value
 
 
-def is_text(value: object) -> bool:
-    """Whether it is a string that UTF-8 can hold: JSON can spell half a surrogate pair."""
-    return isinstance(value, str) and value.encode(errors="replace").decode() == value
+def are_text(values: Iterable[object]) -> bool:
+    """Whether all are strings that UTF-8 can hold: JSON can spell half a surrogate pair."""
+    return all(isinstance(x, str) and x.encode(errors="replace").decode() == x for x in values)
 
 
-def is_size(value: object) -> bool:
-    return type(value) is int and 0 <= value < 2**62
+def are_sizes(value: object, lengths: Container[int]) -> bool:
+    if not isinstance(value, list) or len(value) not in lengths:
+        return False
+    return all(type(size) is int and 0 <= size < 2**62 for size in value)

@@ -1,5 +1,8 @@
 """The safetensors format, a piece at a time.
 
+A file is 8 bytes that give the length of a JSON header, then that header, such as
+{"w": {"dtype": "F16", "shape": [2], "data_offsets": [0, 4]}}, and then the tensors' bytes.
+
 The safetensors package can't give NumPy FP8 or FP4 tensors, maps whole files into memory, and
 writes a file only from tensors that are all in memory. The tests hold this module to its verdicts.
 """
@@ -7,14 +10,17 @@ writes a file only from tensors that are all in memory. The tests hold this modu
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
 import math
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from lowbit.checkpoints import _files
 from lowbit.checkpoints._errors import CheckpointError, brief, size_text
@@ -37,7 +43,7 @@ DTYPES = {
     "F4": "float4_e2m1fn",
 }
 _CODES = {name: code for code, name in DTYPES.items()}
-_MOST_AXES = 32
+_RANKS = range(33)
 _FLUSH_BYTES = 2**25
 _OTHER_FORMATS = (
     ((b"PK\x03\x04", b"\x80\x02", b"\x80\x03", b"\x80\x04", b"\x80\x05"), "a pickle or a zip"),
@@ -53,11 +59,13 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(getattr(ml_dtypes, name, name))
 
 
+@functools.cache
 def bits_of(dtype: str) -> int:
     return _BY_DTYPE[dtype].bits if dtype in _BY_DTYPE else 8 * np.dtype(dtype).itemsize
 
 
-class Entry(NamedTuple):
+@dataclass
+class Entry:
     """What a header says of a tensor. The shape counts elements, of under 8 bits too."""
 
     name: str
@@ -68,18 +76,6 @@ class Entry(NamedTuple):
     def nbytes(self) -> int:
         return math.prod(self.shape) * bits_of(self.dtype) // 8
 
-
-class Stored(NamedTuple):
-    """A tensor in a file. `stamp` tells whether the file is still the one whose header was read."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    path: Path
-    start: int
-    nbytes: int
-    stamp: tuple[int, ...]
-
     @property
     def fmt(self) -> Format | None:
         """The format of its elements, if they are floats."""
@@ -88,15 +84,24 @@ class Stored(NamedTuple):
     def __str__(self) -> str:
         return f"{self.name} ({self.dtype}, {list(self.shape)})"
 
-    def read_bytes(self, start: int, stop: int) -> Any:
-        data = np.empty(stop - start, np.uint8)
+
+@dataclass
+class Stored(Entry):
+    """A tensor in a file. `stamp` tells whether the file is still the one whose header was read."""
+
+    path: Path
+    start: int
+    stamp: tuple[int, ...]
+
+    def read_bytes(self, start: int, stop: int) -> NDArray[np.uint8]:
+        data = np.empty(min(stop, self.nbytes) - start, np.uint8)
         with _files.reading(self.path) as file:
             file.seek(self.start + start)
             if file.readinto(data.data) != data.size or _stamp(file) != self.stamp:
                 raise CheckpointError(f"{self.path} changed while it was being read")
         return data
 
-    def read(self) -> Any:
+    def read(self) -> NDArray[Any]:
         return self.read_bytes(0, self.nbytes).view(numpy_dtype(self.dtype)).reshape(self.shape)
 
 
@@ -115,9 +120,7 @@ def read_header(path: Path) -> tuple[list[Stored], dict[str, str]]:
     header = _files.parse_json(data, f"the header of {path}", unique=True, encoding="utf-8")
     metadata = header.pop("__metadata__", None)
     metadata = {} if metadata is None else metadata
-    if not isinstance(metadata, dict) or not all(
-        map(_files.is_text, [*metadata, *metadata.values()])
-    ):
+    if not isinstance(metadata, dict) or not _files.are_text([*metadata, *metadata.values()]):
         raise CheckpointError(f"{path}: __metadata__ must map text to text, got {brief(metadata)}")
     tensors = [_stored(path, name, entry, 8 + length, stamp) for name, entry in header.items()]
     tensors.sort(key=lambda tensor: (tensor.start, tensor.nbytes))
@@ -144,11 +147,11 @@ def _header_length(path: Path, start: bytes, size: int) -> int:
     )
 
 
-def _stored(path: Path, name: str, entry: Any, base: int, stamp: tuple[int, ...]) -> Stored:
+def _stored(path: Path, name: str, entry: object, base: int, stamp: tuple[int, ...]) -> Stored:
     def bad(problem: str) -> CheckpointError:
         return CheckpointError(f"{path}: the tensor {name} {problem}")
 
-    if not _files.is_text(name):
+    if not _files.are_text([name]):
         raise bad("has a name that is not Unicode text")
     if not isinstance(entry, dict):
         raise bad(f"must have a dtype, a shape and data_offsets, got {brief(entry)}")
@@ -156,21 +159,15 @@ def _stored(path: Path, name: str, entry: Any, base: int, stamp: tuple[int, ...]
     code, shape, offsets = fields
     if not isinstance(code, str) or code not in DTYPES:
         raise bad(f"has the unknown dtype {brief(code)}")
-    if (
-        not _are_sizes(shape, range(_MOST_AXES + 1))
-        or math.prod(filter(None, shape)) >= 2**56  # NumPy refuses these even when they are empty.
-    ):
+    # NumPy refuses a shape this large even when it is empty.
+    if not _files.are_sizes(shape, _RANKS) or math.prod(filter(None, shape)) >= 2**56:
         raise bad(f"has the impossible shape {brief(shape)}")
-    if not _are_sizes(offsets, [2]) or offsets[0] > offsets[1]:
+    if not _files.are_sizes(offsets, [2]) or offsets[0] > offsets[1]:
         raise bad(f"has the impossible data_offsets {brief(offsets)}")
     nbytes = offsets[1] - offsets[0]
     if math.prod(shape) * bits_of(DTYPES[code]) != 8 * nbytes:
         raise bad(f"has {nbytes:,} bytes, which is not the size of {code} in the shape {shape}")
-    return Stored(name, DTYPES[code], tuple(shape), path, base + offsets[0], nbytes, stamp)
-
-
-def _are_sizes(value: Any, lengths: Sequence[int]) -> bool:
-    return isinstance(value, list) and len(value) in lengths and all(map(_files.is_size, value))
+    return Stored(name, DTYPES[code], tuple(shape), path, base + offsets[0], stamp)
 
 
 def _check_coverage(path: Path, tensors: Sequence[Stored], end: int, size: int) -> None:
@@ -194,7 +191,7 @@ class Writer:
     def __init__(
         self, file: BinaryIO, entries: Sequence[Entry], metadata: Mapping[str, str]
     ) -> None:
-        header: dict[str, Any] = {"__metadata__": dict(metadata)} if metadata else {}
+        header: _files.JsonObject = {"__metadata__": dict(metadata)} if metadata else {}
         starts, end = {}, 0
         for entry in sorted(entries, key=lambda entry: -bits_of(entry.dtype)):  # So all align.
             starts[entry.name], end = end, end + entry.nbytes
@@ -209,7 +206,7 @@ class Writer:
         self._file, self._unflushed = file, 0
         self._places = {name: 8 + len(text) + start for name, start in starts.items()}
 
-    def append(self, name: str, piece: Any) -> None:
+    def append(self, name: str, piece: NDArray[Any]) -> None:
         self._file.seek(self._places[name])
         self._places[name] += self._file.write(piece.reshape(-1).view(np.uint8).data)
         self._unflushed += piece.nbytes

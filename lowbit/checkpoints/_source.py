@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lowbit._extras import require
 from lowbit.checkpoints import _files
@@ -67,13 +66,14 @@ class Source(NamedTuple):
                 name = path.relative_to(self.folder).as_posix()
                 if name in own or (path.name.startswith(".") and path.is_dir()):
                     continue
+                is_stale = any(fnmatchcase(path.name, pattern) for pattern in _STALE)
                 if path.is_dir() and not path.is_symlink():
                     is_submodule = keeps_weights or fnmatchcase(name, _SUBMODULE)
                     if is_submodule or not _names(path, SUFFIX):
                         visit(path, is_submodule)
                     elif not any(shard.startswith(f"{name}/") for shard in self.shards):
                         left.append(f"{name}/")
-                elif path.is_file() and (keeps_weights or not _is_stale(path.name)):
+                elif path.is_file() and (keeps_weights or not is_stale):
                     carried.append(name)
                 else:
                     left.append(name)
@@ -99,10 +99,6 @@ def locate(source: str | os.PathLike[str], revision: str | None, whole: bool) ->
     if not is_name or text.endswith((SUFFIX, ".json", *_PICKLES)):
         raise CheckpointError(f"{text or repr(text)}: there is no such file or folder")
     return _in_folder(_download(text, revision, whole))
-
-
-def _is_stale(name: str) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in _STALE)
 
 
 def _names(folder: Path, suffixes: str | tuple[str, ...]) -> list[str]:
@@ -150,7 +146,7 @@ def _hint(folder: Path) -> str:
 
 def _read_index(path: Path) -> dict[str, str]:
     listed = _files.read_json(path, unique=True).get("weight_map")
-    if not isinstance(listed, dict) or not listed or not all(map(_files.is_text, listed.values())):
+    if not isinstance(listed, dict) or not listed or not _files.are_text(listed.values()):
         raise CheckpointError(
             f"{path} must have a weight_map from tensors to file names, got {brief(listed)}"
         )
@@ -182,13 +178,12 @@ def _download(name: str, revision: str | None, whole: bool) -> Path:
     require("huggingface_hub", "cli", f"{name} is no file or folder, and downloading it")
     import huggingface_hub
 
-    def fetch(wanted: Iterable[str] | None, unwanted: Iterable[str] = ()) -> Path:
-        patterns: dict[str, Any] = {
-            "allow_patterns": None if wanted is None else list(wanted),
-            "ignore_patterns": list(unwanted),
-        }
+    def fetch(wanted: list[str] | None, unwanted: list[str] | None = None) -> Path:
         try:
-            return Path(huggingface_hub.snapshot_download(name, revision=revision, **patterns))
+            folder = huggingface_hub.snapshot_download(
+                name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted or []
+            )
+            return Path(folder)
         except Exception as error:  # Its errors, and its HTTP client's, have no common base.
             lines = [line for line in str(error).splitlines() if line.strip()]
             raise CheckpointError(
@@ -203,7 +198,7 @@ def _download(name: str, revision: str | None, whole: bool) -> Path:
     if not found:
         fetch([f"*{SUFFIX}", f"*{INDEX_SUFFIX}"], ["*/*"])
     elif found[0].endswith(INDEX_SUFFIX):
-        fetch(set(_read_index(folder / found[0]).values()))
+        fetch(sorted(set(_read_index(folder / found[0]).values())))
     if whole:
         fetch(None, [*_STALE, *[f"*/{pattern}" for pattern in _STALE]])
         if (folder / "modules.json").exists():

@@ -3,12 +3,22 @@
 from __future__ import annotations
 
 import html
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
     """`text` with control characters spelled out, so that none reaches a terminal."""
     return "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)
+
+
+def label(name: str, longest: int) -> str:
+    """The end of a name, for a plot's margin."""
+    return printable(name if len(name) <= longest else f"...{name[3 - longest :]}")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def text_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
@@ -28,3 +38,19 @@ def html_table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
 
 def html_lines(lines: Sequence[str]) -> str:
     return "".join(f"<p>{html.escape(line)}</p>" for line in lines)
+
+
+class Tabular(ABC):
+    """A result that prints as a table, if it has rows, and then as some sentences."""
+
+    @abstractmethod
+    def _parts(self) -> tuple[list[str], list[list[str]], list[str]]:
+        """The header, the rows and the sentences."""
+
+    def __repr__(self) -> str:
+        header, rows, notes = self._parts()
+        return "\n".join([*([text_table(header, rows)] if rows else []), *map(printable, notes)])
+
+    def _repr_html_(self) -> str:
+        header, rows, notes = self._parts()
+        return (html_table(header, rows) if rows else "") + html_lines(notes)

@@ -1,29 +1,26 @@
 """What the running program keeps of its measurements, in arrays whose size is fixed.
 
-A block's surveys make one table. In a loop the tables are merged: the log keeps each word's
-extreme, and for each site the rows of the first step at which each kind of trouble showed.
+A block's surveys make one table. In a loop the tables are merged: the log keeps each field's
+extreme, and for each site the rows of the first step at which each kind of trouble showed. So if
+``c * 10`` overflows on turn 4 of 1000, `when` holds 4 and `rows` the surveys of `c` and the product
+on that turn.
 """
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from numpy.typing import NDArray
 
 from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.jax_backend._overflow._graph import Block, Node, Probe, Step
-from lowbit.overflow._survey import (
-    LARGEST,
-    NAN,
-    NEGATIVE_INF,
-    POSITIVE_INF,
-    SMALLEST,
-    ZERO,
-    count_dtype,
-)
+from lowbit.overflow import _survey
+from lowbit.overflow._survey import LARGEST, NAN, NEGATIVE_INF, POSITIVE_INF, SMALLEST, ZERO
 from lowbit.overflow._watching.families import PRODUCTS, SHRINKING, repeats
-from lowbit.overflow._watching.measure import BEYOND, NOT_LOST, WORDS, of_number
+from lowbit.overflow._watching.measure import BEYOND, NOT_LOST, TALLY_LENGTH, of_number
 from lowbit.overflow._watching.origins import LEAST_SHARE
 
 _SIGNS = 4  # NaN, inf, some underflow, and underflow of nearly everything.
@@ -32,9 +29,9 @@ NEVER = -1
 
 class Log(NamedTuple):
     ran: Any
-    table: Any  # [probe, word]
+    table: Any  # [probe, field of its survey]
     when: Any = None  # [site, sign, loop]: the iteration of each loop around the block.
-    rows: Any = None  # [site, sign, one of `probes_of(site)`, word]
+    rows: Any = None  # [site, sign, one of `probes_of(site)`, field]
 
 
 Logs = dict[int, Log]  # By the block's number.
@@ -48,29 +45,30 @@ def _width(block: Block) -> int:
     return max((len(probes_of(*site)) for site in block.sites()), default=2)
 
 
+def _blank(*shape: int) -> NDArray[np.int_]:
+    """Surveys of nothing."""
+    return np.zeros((*shape, TALLY_LENGTH), _survey.count_dtype(ARRAYS))
+
+
 def empty(block: Block) -> Logs:
     logs = {}
     for each in block.nested():
-        log = Log(np.False_, np.zeros((len(each.probes), WORDS), count_dtype(ARRAYS)))
+        log = Log(np.False_, _blank(len(each.probes)))
         if each.loops:
             shape = (len(each.sites()), _SIGNS)
             when = np.full((*shape, len(each.loops)), NEVER, np.int32)
-            log = log._replace(
-                when=when, rows=np.zeros((*shape, _width(each), WORDS), count_dtype(ARRAYS))
-            )
+            log = log._replace(when=when, rows=_blank(*shape, _width(each)))
         logs[each.number] = log
     return logs
 
 
-def record(block: Block, words: dict[Probe, Any], clock: tuple[Any, ...]) -> Log:
+def record(block: Block, surveys: dict[Probe, Any], clock: tuple[jax.Array, ...]) -> Log:
     """The log of one run of `block`. `clock` has the iteration of each loop around it."""
     sites = block.sites() if block.loops else []
     used = (probe for site in sites for probe in probes_of(*site) if probe is not None)
     probes = list(dict.fromkeys([*block.probes, *used]))
-    table = jnp.concatenate(
-        [*(words[probe] for probe in probes), np.zeros(WORDS, count_dtype(ARRAYS))]
-    )
-    table = table.reshape(-1, WORDS)
+    table = jnp.concatenate([*(surveys[probe] for probe in probes), _blank()])
+    table = table.reshape(-1, TALLY_LENGTH)
     if not sites:
         return empty(block)[block.number]._replace(ran=np.True_, table=table[: len(block.probes)])
     places, width = {probe: i for i, probe in enumerate(probes)}, _width(block)
@@ -81,12 +79,12 @@ def record(block: Block, words: dict[Probe, Any], clock: tuple[Any, ...]) -> Log
     rows = table[index]
     shown = _signs(sites, rows, np.array([*(probe.size for probe in probes), 0])[index])
     when = jnp.where(shown[..., None], jnp.stack(clock), NEVER)
-    rows = jnp.broadcast_to(rows[:, None], (len(sites), _SIGNS, width, WORDS))
+    rows = jnp.broadcast_to(rows[:, None], (len(sites), _SIGNS, width, TALLY_LENGTH))
     return Log(np.True_, table[: len(block.probes)], when, rows)
 
 
-def _signs(sites: list[tuple[Step, Node]], rows: Any, sizes: Any) -> Any:
-    """Which steps are worth keeping for `origins.find`, which has the last word."""
+def _signs(sites: list[tuple[Step, Node]], rows: jax.Array, sizes: NDArray[np.int_]) -> jax.Array:
+    """Which steps are worth keeping for `origins.find`, which decides."""
     reach = np.zeros(sizes.shape, np.float32)
     literal = np.zeros((len(sites), 3), np.float32)
     for i, (step, _) in enumerate(sites):
@@ -96,7 +94,7 @@ def _signs(sites: list[tuple[Step, Node]], rows: Any, sizes: Any) -> Any:
                 number = of_number(float(node.literal), node.predicted)
                 literal[i] += sizes[i, 0] * np.array([number.nan, number.inf, number.zero])
 
-    def constant(rule: Any) -> Any:
+    def constant(rule: Callable[[Step, Node], float]) -> NDArray[Any]:
         return np.array([rule(step, node) for step, node in sites])
 
     bad = rows[..., NAN] + rows[..., POSITIVE_INF] + rows[..., NEGATIVE_INF]
@@ -107,13 +105,12 @@ def _signs(sites: list[tuple[Step, Node]], rows: Any, sizes: Any) -> Any:
     over = rounded & (rows[:, 1, BEYOND] > 0)
     under = jnp.where(constant(lambda _, n: n.exact is not None), zero[:, 1] - rows[:, 1, ZERO], 0)
     by_counts = jnp.where(constant(lambda step, _: step.family in PRODUCTS), new[:, 2], 0)
-    vanished = (zero[:, 0] == sizes[:, 0]) & ((rows[:, 2:, LARGEST] > 0) | (sizes[:, 2:] == 0)).all(
-        1
-    )
+    fed = ((rows[:, 2:, LARGEST] > 0) | (sizes[:, 2:] == 0)).all(1)  # No operand is all zeros.
+    vanished = (zero[:, 0] == sizes[:, 0]) & fed
     lost = jnp.maximum(jnp.maximum(under, by_counts), vanished)
     lost *= constant(lambda step, _: step.family in SHRINKING)
     some = (lost > 0) & (lost >= LEAST_SHARE * (sizes[:, 0] - zero[:, 0] + lost))
-    tiny = rows[:, 0, LARGEST] < constant(lambda _, node: node.probe.gauge.normal_edge)
+    tiny = rows[:, 0, LARGEST] < constant(lambda _, n: n.probe.gauge.normal_edge if n.probe else 0)
     return jnp.stack([new[:, 0] > 0, over | (new[:, 1] > 0), some, some & tiny], -1)
 
 
@@ -122,7 +119,7 @@ def merge(earlier: Logs, later: Logs) -> Logs:
 
 
 def _merged(old: Log, new: Log) -> Log:
-    least = (np.arange(WORDS) == SMALLEST) & (old.table > 0) & (new.table > 0)
+    least = (np.arange(TALLY_LENGTH) == SMALLEST) & (old.table > 0) & (new.table > 0)
     table = jnp.where(least, jnp.minimum(old.table, new.table), jnp.maximum(old.table, new.table))
     seen = old.when[..., :1] != NEVER
     rows = jnp.where(seen[..., None], old.rows, new.rows)

@@ -1,4 +1,9 @@
-"""The STensor class of JAX, a pytree, and `stabilize`, which runs `jax.numpy` code on it."""
+"""The STensor class of JAX, a pytree, and `stabilize`, which runs `jax.numpy` code on it.
+
+``s * t`` traces `operator.mul` for two ordinary arrays of their shapes and dtype, once. `_boundary`
+then runs that jaxpr on their mantissas and exponents, and what comes back is wrapped as an STensor.
+``stabilize(fn)`` does the same with the whole of `fn`.
+"""
 
 from __future__ import annotations
 
@@ -6,22 +11,27 @@ import contextvars
 import functools
 import math
 import sys
-from collections.abc import Iterator
-from typing import Any, Callable
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Callable, NamedTuple, Union
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr
+from jax.tree_util import PyTreeDef
+from numpy.typing import ArrayLike
 
+from lowbit import _typing
 from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.jax_backend._stable import _boundary, _unlimited
 from lowbit.jax_backend._stable._boundary import SEAL, Part, Parts
-from lowbit.jax_backend._stable._dtypes import PRECISION, is_float, working
+from lowbit.jax_backend._stable._dtypes import PRECISION, DType, is_float, working
 from lowbit.jax_backend._stable._markers import ldexp
 from lowbit.stable import _api, _pickling
 from lowbit.stable._errors import unfit_conversion
-from lowbit.stable._numbers import Complex, Number, Real, scalar_parts
-from lowbit.stable._portable import float_of, normalize
+from lowbit.stable._numbers import Complex, Number, Real, components, scalar_parts
+from lowbit.stable._portable import FLOAT32, FLOAT64, normalize
 
 _in_stabilize = contextvars.ContextVar("in_stabilize", default=False)
 _is_intact = jax.jit(lambda part: part.is_intact().all())
@@ -47,7 +57,7 @@ class STensor(_api.STensor):
     _parts: Parts
     _trusted = True
     """False if a tree function made it, which may have done anything to the leaves."""
-    dtype: Any
+    dtype: DType
 
     __array_ufunc__ = None
     __hash__ = None  # type: ignore[assignment]
@@ -67,10 +77,10 @@ class STensor(_api.STensor):
     def __len__(self) -> int:
         return len(self._parts[0].mantissa)
 
-    def __getitem__(self, index: Any) -> STensor:
+    def __getitem__(self, index: object) -> STensor:
         return self._moved(lambda x: x[index])
 
-    def _moved(self, move: Callable[[Any], Any]) -> STensor:
+    def _moved(self, move: Callable[[jax.Array], jax.Array]) -> STensor:
         """After a function that only moves elements, which it then can on every leaf."""
         made = jax.tree.map(lambda x: move(jnp.asarray(x)), self)
         made._trusted = self._trusted
@@ -142,9 +152,7 @@ class STensor(_api.STensor):
         pairs = [(np.asarray(m, float), np.asarray(e)) for m, e, *_ in self._checked_parts()]
         with np.errstate(over="ignore", under="ignore"):
             parts = [np.ldexp(*pair) for pair in pairs]
-        return (
-            np.stack(parts, -1).view(complex)[..., 0] if len(parts) == 2 else np.asarray(parts[0])
-        )
+        return np.stack(parts, -1).view(complex)[..., 0] if parts[1:] else np.asarray(parts[0])
 
     def item(self) -> Any:
         """The nearest Python number, which may be inf or 0."""
@@ -178,10 +186,10 @@ class STensor(_api.STensor):
     def __int__(self) -> int:
         return int(self.item())
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[object, ...]:
         """In bytes, as the pickles of NumPy's and JAX's arrays name private functions."""
-        x, floats = self._number(), working(self.dtype).newbyteorder("<")
-        parts = map(Real.frexp, (x.real, x.imag) if isinstance(x, Complex) else (x,))
+        floats = working(self.dtype).newbyteorder("<")
+        parts = map(Real.frexp, components(self._number()))
         state = {
             "version": _pickling.VERSION,
             "dtype": self.dtype.name,
@@ -201,13 +209,14 @@ class STensor(_api.STensor):
                 f"this STensor was stored as {dtype}: switch on jax_enable_x64 to load it"
             )
 
-        def read(stored: bytes, kind: Any) -> Any:
+        def read(stored: bytes, kind: DType) -> ArrayLike:
             if len(stored) != math.prod(shape) * kind.itemsize:
                 raise ValueError(f"this stored STensor is damaged: it does not fill {shape}")
             return np.frombuffer(stored, kind.newbyteorder("<")).astype(kind).reshape(shape)
 
         pairs = [(read(m, working(dtype)), read(e, np.dtype("int32"))) for m, e in state["parts"]]
-        self._parts = jax.tree.map(jnp.asarray, tuple(_part(*_normalize(*x)) for x in pairs))
+        made = _of_pairs(dtype, (_normalize(*pair) for pair in pairs))
+        self._parts = jax.tree.map(jnp.asarray, made._parts)
         self.dtype, self._stable_dims = dtype, tuple(state["stable_dims"])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> STensor:
@@ -219,12 +228,12 @@ class STensor(_api.STensor):
         jax.block_until_ready(self._parts)
         return self
 
-    def jax(self, dtype: Any = None) -> Any:
+    def jax(self, dtype: _typing.DType | None = None) -> Any:
         """The same as `to_array`."""
         return self.to_array(dtype)
 
 
-def _of_parts(dtype: Any, parts: Any, trusted: bool = True) -> Any:
+def _of_parts(dtype: DType, parts: Iterable[Part], trusted: bool = True) -> STensor:
     made = object.__new__(STensor)
     made.dtype, made._parts, made._trusted = dtype, tuple(parts), trusted
     return made
@@ -236,44 +245,54 @@ jax.tree_util.register_pytree_node(
 _normalize = jax.jit(lambda m, e: normalize(ARRAYS, m, e))
 
 
-def _part(mantissa: Any, exponent: Any) -> Part:
-    return Part(mantissa, exponent, np.zeros_like(mantissa), np.full_like(exponent, SEAL))
+def _of_pairs(dtype: DType, pairs: Iterable[tuple[ArrayLike, ArrayLike]]) -> STensor:
+    """Of the normalised mantissas and the exponents of each part, in NumPy."""
+    parts = [(np.asarray(m, working(dtype)), np.asarray(e, np.int32)) for m, e in pairs]
+    return _of_parts(dtype, [Part(m, e, np.zeros_like(m), np.full_like(e, SEAL)) for m, e in parts])
 
 
-def constant(value: Any, like: STensor) -> Any:
+def constant(value: complex, like: STensor) -> STensor:
     """A Python scalar of any size, in the precision of `like`."""
-    dtype, values = PRECISION[like.dtype], [value]
+    dtype, values = PRECISION[like.dtype], [value.real]
     if isinstance(value, complex):
         dtype, values = np.promote_types(working(dtype), np.complex64), [value.real, value.imag]
-    zero = np.zeros((), working(dtype))
-    pairs = (scalar_parts(each, float_of(zero)) for each in values)
-    return _of_parts(
-        dtype, (_part(np.asarray(m, zero.dtype), np.asarray(e, np.int32)) for m, e in pairs)
-    )
+    kind = FLOAT64 if working(dtype) == np.float64 else FLOAT32
+    return _of_pairs(dtype, (scalar_parts(each, kind) for each in values))
 
 
-def _is_stensor(x: Any) -> bool:
+def _is_stensor(x: object) -> bool:
     return isinstance(x, STensor)
 
 
-def is_array(x: Any) -> bool:
+def is_array(x: object) -> bool:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(x, torch.Tensor):
         raise _api.mixed_frameworks("jax", "torch")
     return isinstance(x, (STensor, jax.Array, np.ndarray))
 
 
-def _aval(x: Any) -> Any:
+def _aval(x: Operand) -> ShapedArray:
     if isinstance(x, STensor):
         return jax.typeof(x._parts[0].mantissa).update(dtype=x.dtype, weak_type=False)
     return jax.typeof(x)
 
 
-def _trace(function: Callable[..., Any], avals: Any) -> Any:
-    """The jaxpr, what it closes over, and where its results go among the static ones."""
+Operand = Union[STensor, jax.Array, np.ndarray[Any, Any]]
+Avals = Sequence[ShapedArray]
+_DYNAMIC = object()
+
+
+class _Trace(NamedTuple):
+    program: ClosedJaxpr
+    consts: list[jax.Array]  # What it closes over.
+    tree: PyTreeDef
+    leaves: list[object]  # The static results, with `_DYNAMIC` where each of the jaxpr's goes.
+
+
+def _trace(function: Callable[..., Any], avals: Avals) -> _Trace:
     layout: list[Any] = []
 
-    def flat(*values: Any) -> list[Any]:
+    def flat(*values: jax.Array) -> list[Any]:
         leaves, tree = jax.tree.flatten(function(*values), is_leaf=_is_stensor)
         leaves = [x.__jax_array__() if isinstance(x, STensor) else x for x in leaves]
         layout[:] = tree, [_DYNAMIC if isinstance(x, jax.Array) else x for x in leaves]
@@ -284,16 +303,14 @@ def _trace(function: Callable[..., Any], avals: Any) -> Any:
         program, consts, _ = _unlimited.traced(flat, *avals)
     finally:
         _in_stabilize.reset(before)
-    return program, consts, *layout
+    return _Trace(program, consts, *layout)
 
 
-_DYNAMIC = object()
-
-
-def _apply(trace: Any, operands: Any, plain: bool) -> Any:
+def _apply(trace: _Trace, operands: list[Operand], plain: bool) -> Any:
     program, consts, tree, leaves = trace
-    arrays = [x._checked_parts() if isinstance(x, STensor) else x for x in (*consts, *operands)]
-    layouts = {x.ndim: x._stable_dims for x in operands if _is_stensor(x) and x._stable_dims}
+    arrays: list[Any] = [x._checked_parts() if isinstance(x, STensor) else x for x in operands]
+    stensors = (x for x in operands if isinstance(x, STensor))
+    layouts = {x.ndim: x._stable_dims for x in stensors if x._stable_dims}
 
     def result(x: Any, aval: Any) -> Any:
         if isinstance(x, tuple):
@@ -301,11 +318,11 @@ def _apply(trace: Any, operands: Any, plain: bool) -> Any:
             x._stable_dims = layouts.get(aval.ndim, ())
         return x
 
-    results = map(result, _boundary.apply(program, plain, arrays), program.out_avals)
+    results = map(result, _boundary.apply(program, plain, consts + arrays), program.out_avals)
     return jax.tree.unflatten(tree, [next(results) if x is _DYNAMIC else x for x in leaves])
 
 
-def _is_beyond_range(x: Any) -> bool:
+def _is_beyond_range(x: object) -> bool:
     """Whether it is a Python float that JAX would round to inf or 0, or take for 0."""
     if not isinstance(x, float) or x == 0 or not math.isfinite(x):
         return False
@@ -318,7 +335,7 @@ def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     leaves = [np.asarray(x) if _is_beyond_range(x) else x for x in leaves]
     places = [place for place, x in enumerate(leaves) if is_array(x)]
 
-    def function(*values: Any) -> Any:
+    def function(*values: jax.Array) -> Any:
         given = dict(zip(places, values))
         args, kwargs = jax.tree.unflatten(tree, [given.get(*pair) for pair in enumerate(leaves)])
         return fn(*args, **kwargs)
@@ -327,44 +344,49 @@ def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return _apply(_trace(function, list(map(_aval, operands))), operands, False)
 
 
-def _operand(x: Any) -> Any:
+def _operand(x: Operand) -> Operand:
     """NumPy's float64 keeps its range, even where JAX has only the precision of float32."""
     if not isinstance(x, np.ndarray) or not is_float(x):
         return x
     dtype = jax.dtypes.canonicalize_dtype(x.dtype)
     if dtype == x.dtype:
         return x
-    pairs = map(np.frexp, (x.real, x.imag) if dtype.kind == "c" else (x,))
-    return _of_parts(dtype, (_part(np.asarray(m, np.float32), np.asarray(e)) for m, e in pairs))
+    return _of_pairs(dtype, map(np.frexp, (x.real, x.imag) if dtype.kind == "c" else (x,)))
 
 
 @functools.lru_cache(maxsize=1024, typed=True)
-def _traced_once(function: Any, avals: Any, options: Any, wide: bool, *settings: Any) -> Any:
-    return _trace(lambda *values: function(*values, *settings, **dict(options)), avals)
+def _traced_once(
+    fn: Callable[..., Any], avals: Avals, _x64: bool, /, *settings: Hashable, **options: Hashable
+) -> _Trace:
+    return _trace(lambda *values: fn(*values, *settings, **options), avals)
 
 
 def operate(
-    function: Any, arrays: Any, settings: Any = (), options: Any = (), plain: bool = False
+    function: Callable[..., Any],
+    arrays: Sequence[Operand],
+    settings: Sequence[Hashable] = (),
+    options: Mapping[str, Hashable] | None = None,
+    plain: bool = False,
 ) -> Any:
     """A pure `function` of `arrays` and then hashable `settings`, which is traced only once."""
     operands = [_operand(x) for x in arrays]
     wide = jax.config.jax_enable_x64  # type: ignore[attr-defined]
-    trace = _traced_once(function, tuple(map(_aval, operands)), options, wide, *settings)
+    trace = _traced_once(function, tuple(map(_aval, operands)), wide, *settings, **options or {})
     return _apply(trace, operands, plain)
 
 
-def _as_floats(x: Any) -> Any:
+def _as_floats(x: jax.Array) -> jax.Array:
     return x if is_float(x) else x.astype(float if x.dtype.kind in "biu" else jnp.float32)
 
 
-def _shifted(x: Any, shift: Any) -> Any:
+def _shifted(x: jax.Array, shift: jax.Array) -> jax.Array:
     x, shift = _as_floats(x), jnp.broadcast_to(shift, x.shape)
     if x.dtype.kind == "c":
         return jax.lax.complex(ldexp(x.real, shift), ldexp(x.imag, shift))
     return ldexp(x, shift)
 
 
-def lift(x: Any, shift: Any, dims: tuple[int, ...]) -> Any:
+def lift(x: Operand, shift: jax.Array | None, dims: tuple[int, ...]) -> STensor:
     """A new STensor of the value ``x * 2**shift``."""
     if not isinstance(x.dtype, np.dtype):
         raise TypeError(f"x must hold numbers to make an STensor, got the dtype {x.dtype}")

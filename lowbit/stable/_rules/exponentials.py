@@ -1,4 +1,9 @@
-"""Exponentials, logarithms, powers, and the functions that are built from them."""
+"""Exponentials, logarithms, powers, and the functions that are built from them.
+
+exp(1000) is 2**(1000 / ln 2) = 2**1442.695. The nearest whole number, 1443, becomes the exponent,
+and 2**-0.305 the mantissa. That product must be exact for the fraction to keep its digits, so it is
+made in float64, or else from pieces short enough to multiply without rounding.
+"""
 
 from __future__ import annotations
 
@@ -9,13 +14,12 @@ from collections.abc import Iterable
 from fractions import Fraction
 from typing import Any, Callable
 
-from lowbit.stable._numbers import Complex, Number, Real, number, where
-from lowbit.stable._portable import MAX_EXPONENT, Float
-from lowbit.stable._rules.arithmetic import angle, copysign, rsqrt, signs, sqrt
+from lowbit._typing import Array
+from lowbit.stable._numbers import Complex, Number, Operand, Real, number, where
+from lowbit.stable._portable import MAX_EXPONENT, Float, float_of
+from lowbit.stable._rules.arithmetic import angle, copysign, signs, sqrt
 from lowbit.stable._rules.order import maximum
 from lowbit.stable._table import rule
-
-_rule = functools.partial(rule, "exp and log")
 
 _LN2 = Fraction(decimal.Context(prec=50).ln(2))
 _LOG10_2 = Fraction(decimal.Context(prec=50).log10(2))
@@ -37,8 +41,8 @@ def _pieces(constant: Fraction, bits: int, count: int) -> tuple[float, ...]:
     return (float(head), *_pieces(constant - head, bits, count - 1))
 
 
-def _halves(x: Real, floats: Any) -> tuple[Any, Any]:
-    backend, kind = x.backend, Real(x.backend, floats).kind
+def _halves(x: Real, floats: Array) -> tuple[Any, Any]:
+    backend, kind = x.backend, float_of(floats)
     bits = backend.bitcast(floats, getattr(x.xp, kind.integer))
     mask = -1 << (kind.fraction_bits + 1 - _half_precision(kind))
     high = backend.bitcast(bits & mask, floats.dtype)
@@ -49,7 +53,7 @@ def _widened(x: Real) -> Real:
     return x.astype(x.backend._widest(x.mantissa))
 
 
-def _two_to_the_sum(like: Real, terms: Iterable[Any], factor: Any = 1.0) -> Real:
+def _two_to_the_sum(like: Real, terms: Iterable[Array], factor: Array | float = 1.0) -> Real:
     """`factor` * 2**sum(terms). Whole parts are added as integers, so no fraction is lost."""
     xp, whole, fraction = like.xp, 0, 0.0
     for term in terms:
@@ -73,42 +77,39 @@ def _exponential(x: Real, log2_base: Fraction) -> Real:
     return _two_to_the_sum(x, [h * piece for piece in pieces[::-1] for h in halves[::-1]], infinity)
 
 
-def _plainly(function: Callable[[Any], Any], x: Real) -> Real:
+def _plainly(function: Callable[[Any], Array], x: Real) -> Real:
     """For where `function` has no need of an exponent, or is flat."""
     return Real(x.backend, function(x.plain()))
 
 
-def _odd(function: Callable[[Any], Any], x: Real, slope: float = 1.0) -> Real:
+def _odd(function: Callable[[Any], Array], x: Real, slope: float = 1.0) -> Real:
     """For a function that is a straight line near zero."""
     x = x.normal()
     return where(x.exponent < -60, x if slope == 1 else x * slope, _plainly(function, x))
 
 
-@_rule("polar")
+@rule("polar")
 def polar(size: Real, turn: Real) -> Complex:
     """The angle is NaN past the range of plain floats, where it has no digits left."""
-    xp = size.xp
-    return Complex(size * _plainly(xp.cos, turn), size * _odd(xp.sin, turn))
+    return Complex(size * _plainly(size.xp.cos, turn), size * _odd(size.xp.sin, turn))
 
 
-@_rule("exp", complex=True)
+@rule("exp", complex=True)
 def exp(x: Number) -> Any:
-    if isinstance(x, Complex):
-        return polar(exp(x.real), x.imag)
-    return _exponential(x, 1 / _LN2)
+    return polar(exp(x.real), x.imag) if isinstance(x, Complex) else _exponential(x, 1 / _LN2)
 
 
-@_rule("exp2")
+@rule("exp2")
 def exp2(x: Real) -> Real:
     return _exponential(x, Fraction(1))
 
 
-@_rule("ldexp")
+@rule("ldexp")
 def ldexp(x: Real, power: Real) -> Real:
     return x * exp2(power)
 
 
-@_rule("expm1")
+@rule("expm1")
 def expm1(x: Real) -> Real:
     return where(x.plain() > 60, exp(x), _odd(x.xp.expm1, x))
 
@@ -125,74 +126,67 @@ def _logarithm(name: str, of_two: Fraction, x: Number) -> Any:
 
 
 log, log2, log10 = (
-    _rule(name, complex=True)(functools.partial(_logarithm, name, of_two))
+    rule(name, complex=True)(functools.partial(_logarithm, name, of_two))
     for name, of_two in (("log", _LN2), ("log2", Fraction(1)), ("log10", _LOG10_2))
 )
 
 
-@_rule("log1p")
+@rule("log1p")
 def log1p(x: Real) -> Real:
     x = x.normal()
     return where(x.exponent > 60, log(x), _odd(x.xp.log1p, x))
 
 
-@_rule("logaddexp")
-def logaddexp(a: Real, b: Real) -> Real:
-    top = maximum(a, b)
-    return where(a.xp.isfinite(top.mantissa), top + log1p(exp(-abs(a - b))), top)
-
-
-@_rule("logaddexp2")
-def logaddexp2(a: Real, b: Real) -> Real:
-    top = maximum(a, b)
-    rest = log1p(exp2(-abs(a - b))) / float(_LN2)
+@rule("logaddexp")
+def logaddexp(a: Real, b: Real, base_two: bool = False) -> Real:
+    top, gap = maximum(a, b), -abs(a - b)
+    rest = log1p(exp2(gap)) / float(_LN2) if base_two else log1p(exp(gap))
     return where(a.xp.isfinite(top.mantissa), top + rest, top)
 
 
-@_rule("sigmoid logistic")
+rule("logaddexp2")(functools.partial(logaddexp, base_two=True))
+
+
+@rule("sigmoid logistic")
 def sigmoid(x: Real) -> Real:
     small = exp(-abs(x))
     return where(x.mantissa < 0, small, 1) / (small + 1)
 
 
-@_rule("xlogy")
+@rule("xlogy")
 def xlogy(x: Real, y: Real) -> Real:
     return where((x.parts()[0] == 0) & ~x.xp.isnan(y.mantissa), 0, x * log(y))
 
 
-def _half_exp(x: Real) -> Real:
-    return exp(abs(x)) * 0.5
-
-
-@_rule("sinh")
+@rule("sinh")
 def sinh(x: Real) -> Real:
-    return where(abs(x.plain()) > 40, copysign(_half_exp(x), x), _odd(x.xp.sinh, x))
+    return where(abs(x.plain()) > 40, copysign(exp(abs(x)) * 0.5, x), _odd(x.xp.sinh, x))
 
 
-@_rule("cosh")
+@rule("cosh")
 def cosh(x: Real) -> Real:
-    return where(abs(x.plain()) > 40, _half_exp(x), _plainly(x.xp.cosh, x))
+    return where(abs(x.plain()) > 40, exp(abs(x)) * 0.5, _plainly(x.xp.cosh, x))
 
 
-@_rule("asinh")
+@rule("asinh")
 def asinh(x: Real) -> Real:
     x = x.normal()
     return where(x.exponent > 40, copysign(log(abs(x)) + float(_LN2), x), _odd(x.xp.asinh, x))
 
 
-@_rule("acosh")
+@rule("acosh")
 def acosh(x: Real) -> Real:
     x = x.normal()
     return where(x.exponent > 40, log(x) + float(_LN2), _plainly(x.xp.acosh, x))
 
 
 for _name in ("tanh", "atan", "asin", "atanh"):
-    _rule(_name)(lambda x, name=_name: _odd(getattr(x.xp, name), x))
-_rule("acos")(lambda x: _plainly(x.xp.acos, x))
-_rule("erf")(lambda x: _odd(x.backend._special.erf, x, 2 / math.sqrt(math.pi)))
+    rule(_name)(lambda x, name=_name: _odd(getattr(x.xp, name), x))
+rule("acos")(lambda x: _plainly(x.xp.acos, x))
+rule("erf")(lambda x: _odd(x.backend._special.erf, x, 2 / math.sqrt(math.pi)))
 
 
-@_rule("erfc")
+@rule("erfc")
 def erfc(x: Real) -> Real:
     floats = x.plain()
     far = floats.clip(8, 20_000)
@@ -242,7 +236,7 @@ def _real_power(x: Real, y: Real) -> Real:
     return where(in_range, plain, result).astype(dtype)
 
 
-def _whole_power(x: Number, count: int) -> Any:
+def _whole_power(x: Number, count: int) -> Number:
     if count <= 0:
         return _whole_power(1 / x, -count) if count else number(1, x).broadcast_to(x.shape)
     if count == 1:
@@ -251,12 +245,11 @@ def _whole_power(x: Number, count: int) -> Any:
     return half * x if count % 2 else half
 
 
-@_rule("pow", complex=True, pointwise=False)
-def power(x: Number, y: Any) -> Any:
+def power(x: Number, y: Operand) -> Any:
     """`y` may be a Python scalar."""
     if isinstance(y, (int, float)):
         if abs(y) == 0.5:
-            return sqrt(x) if y > 0 else rsqrt(x)
+            return sqrt(x) if y > 0 else 1 / sqrt(x)
         if abs(y) <= (4 if isinstance(x, Real) else 2**20) and y == int(y):
             return _whole_power(x, int(y))
         if isinstance(y, int) and 2**24 < abs(y) < 2**48 and y % 2**24:  # float32 would round it.
@@ -265,11 +258,7 @@ def power(x: Number, y: Any) -> Any:
     y = number(y, x)
     if isinstance(x, Real) and isinstance(y, Real):
         return _real_power(x, y)
-    zero = abs(y).parts()[0] == 0
-    return where(zero, 1, where(abs(x).parts()[0] == 0, _real_power(abs(x), y.real), _turned(x, y)))
-
-
-def _turned(x: Number, y: Number) -> Complex:
     size, turn = abs(x), angle(x)
-    length = _real_power(size, y.real) * exp(-turn * y.imag)
-    return polar(length, turn * y.real + log(size) * y.imag)
+    length = _real_power(size, y.real)
+    turned = polar(length * exp(-turn * y.imag), turn * y.real + log(size) * y.imag)
+    return where(abs(y).parts()[0] == 0, 1, where(size.parts()[0] == 0, length, turned))

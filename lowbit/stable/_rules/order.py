@@ -1,4 +1,8 @@
-"""Comparisons, extremes and sorting."""
+"""Comparisons, extremes and sorting.
+
+To sort 2**900, -2**-900 and 3, `ranked` gives plain floats in the same order, which stand for the
+ranks 2, -0 and 1 of their sizes. The framework sorts those, and `restore` looks the numbers up.
+"""
 
 from __future__ import annotations
 
@@ -8,11 +12,10 @@ import operator
 from collections.abc import Sequence
 from typing import Any, Callable
 
+from lowbit._typing import Array
 from lowbit.stable._numbers import Complex, Number, Real, concatenate, where
 from lowbit.stable._portable import OVERFLOW_EXPONENT, ZERO_EXPONENT
 from lowbit.stable._table import rule
-
-_rule = functools.partial(rule, "order")
 
 
 def comparable(a: Real, b: Real) -> tuple[Any, Any]:
@@ -26,12 +29,12 @@ def _compare(holds: Callable[[Any, Any], Any], a: Real, b: Real) -> Any:
 
 
 less, less_equal, greater, greater_equal = (
-    _rule(name)(functools.partial(_compare, getattr(operator, name)))
+    rule(name)(functools.partial(_compare, getattr(operator, name)))
     for name in ("lt", "le", "gt", "ge")
 )
 
 
-@_rule("eq", complex=True)
+@rule("eq", complex=True)
 def equal(a: Number, b: Number) -> Any:
     same = _compare(operator.eq, a.real, b.real)
     if isinstance(a, Complex) or isinstance(b, Complex):
@@ -39,9 +42,7 @@ def equal(a: Number, b: Number) -> Any:
     return same
 
 
-@_rule("ne", complex=True)
-def not_equal(a: Number, b: Number) -> Any:
-    return ~equal(a, b)
+rule("ne", complex=True)(lambda a, b: ~equal(a, b))
 
 
 def _pick(beats: Callable[[Real, Real], Any], keep_nan: bool, a: Real, b: Real) -> Real:
@@ -49,10 +50,10 @@ def _pick(beats: Callable[[Real, Real], Any], keep_nan: bool, a: Real, b: Real) 
     return where(beats(a, b) | a.xp.isnan((a if keep_nan else b).mantissa), a, b)
 
 
-maximum = _rule("maximum")(functools.partial(_pick, greater_equal, True))
-minimum = _rule("minimum")(functools.partial(_pick, less_equal, True))
-_rule("fmax")(functools.partial(_pick, greater_equal, False))
-_rule("fmin")(functools.partial(_pick, less_equal, False))
+maximum = rule("maximum")(functools.partial(_pick, greater_equal, True))
+minimum = rule("minimum")(functools.partial(_pick, less_equal, True))
+rule("fmax")(functools.partial(_pick, greater_equal, False))
+rule("fmin")(functools.partial(_pick, less_equal, False))
 
 
 def contenders(x: Real, axes: tuple[int, ...]) -> tuple[Any, Any]:
@@ -64,26 +65,23 @@ def contenders(x: Real, axes: tuple[int, ...]) -> tuple[Any, Any]:
     return xp.where((key == top) | xp.isnan(m), m, -math.inf), abs(top) + ZERO_EXPONENT
 
 
-@_rule("max", pointwise=False)
 def largest(x: Real, axes: tuple[int, ...]) -> Real:
     """Keeps `axes`, with size 1."""
     floats, exponent = contenders(x, axes)
     return x.new(x.xp.max(floats, axis=axes, keepdims=True), exponent)
 
 
-@_rule("min", pointwise=False)
 def smallest(x: Real, axes: tuple[int, ...]) -> Real:
     return -largest(-x, axes)
 
 
-@_rule("sort topk median cummax cummin max_pool searchsorted unique", pointwise=False)
-def ranked(operands: Sequence[Real]) -> tuple[list[Any], Callable[[Any], Real]]:
+def ranked(operands: Sequence[Real]) -> tuple[list[Any], Callable[[Array], Real]]:
     """Floats in the same order as the numbers, and a function that turns them back.
 
     Any operation that only compares and selects can then run as it is. Zeros, infinities and NaN
     stand for themselves, and any other number for the rank of its magnitude, with its sign.
     """
-    flat = concatenate([x.reshape((math.prod(x.shape),)) for x in operands], 0)
+    flat = concatenate([x.reshape((math.prod(x.shape),)) for x in operands], 0).real
     xp, backend, (m, e) = flat.xp, flat.backend, flat.parts()
     if m.shape[0] == 0:
         return [x.mantissa for x in operands], lambda floats: Real(backend, floats)
@@ -99,7 +97,7 @@ def ranked(operands: Sequence[Real]) -> tuple[list[Any], Callable[[Any], Real]]:
     stand_ins = xp.copysign(backend.bitcast(ranks + first, m.dtype), m)
     stand_ins = xp.where((m == 0) | ~xp.isfinite(m), m, stand_ins)
 
-    def restore(floats: Any) -> Real:
+    def restore(floats: Array) -> Real:
         found = table[(backend.bitcast(abs(floats), integer) - first).clip(0, len(m) - 1)]
         itself = (floats == 0) | ~xp.isfinite(floats)
         return flat.new(
