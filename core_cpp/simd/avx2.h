@@ -25,6 +25,29 @@ LOWBIT_INLINE U32 load_float16(const uint16_t* from) {
   return (U32)_mm256_cvtph_ps(load_half(from));
 }
 
+LOWBIT_INLINE U32 widen_float16(U16 v, bool second) {
+  const __m256i both = (__m256i)v;
+  return (U32)_mm256_cvtph_ps(second ? _mm256_extracti128_si256(both, 1)
+                                     : _mm256_castsi256_si128(both));
+}
+
+LOWBIT_INLINE Signed<U16> load_signed(const uint8_t* from) {
+  return (Signed<U16>)_mm256_cvtepi8_epi16(load_half(from));
+}
+
+LOWBIT_INLINE U8 repeat_16_bytes(const uint8_t* from) {
+  return (U8)_mm256_broadcastsi128_si256(load_half(from));
+}
+
+LOWBIT_INLINE Vector<float> multiply_add(Vector<float> a, Vector<float> b, Vector<float> c) {
+  return (Vector<float>)_mm256_fmadd_ps((__m256)a, (__m256)b, (__m256)c);
+}
+
+// Lane i is lane `index[i] % 8` of `table`.
+LOWBIT_INLINE Vector<float> pick(Vector<float> table, U32 index) {
+  return (Vector<float>)_mm256_permutevar8x32_ps((__m256)table, (__m256i)index);
+}
+
 LOWBIT_INLINE void store_float16(uint16_t* to, U32 bits) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(to), _mm256_cvtps_ph((__m256)bits, 0));
 }
@@ -101,9 +124,7 @@ LOWBIT_INLINE U8 subtract_or_zero(U8 a, U8 b) {
 }
 
 // 16 entries, for `look_up`.
-LOWBIT_INLINE U8 load_table(const uint8_t* from) {
-  return (U8)_mm256_broadcastsi128_si256(load_half(from));
-}
+LOWBIT_INLINE U8 load_table(const uint8_t* from) { return repeat_16_bytes(from); }
 
 // An index is read modulo 16, and gives 0 from 128.
 LOWBIT_INLINE U8 look_up(U8 table, U8 index) {

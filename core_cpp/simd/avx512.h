@@ -36,6 +36,29 @@ LOWBIT_INLINE U32 load_float16(const uint16_t* from) {
   return (U32)_mm512_cvtph_ps(load_half(from));
 }
 
+LOWBIT_INLINE U32 widen_float16(U16 v, bool second) {
+  const __m512i both = (__m512i)v;
+  return (U32)_mm512_cvtph_ps(second ? _mm512_extracti64x4_epi64(both, 1)
+                                     : _mm512_castsi512_si256(both));
+}
+
+LOWBIT_INLINE Signed<U16> load_signed(const uint8_t* from) {
+  return (Signed<U16>)_mm512_cvtepi8_epi16(load_half(from));
+}
+
+LOWBIT_INLINE U8 repeat_16_bytes(const uint8_t* from) {
+  return (U8)_mm512_broadcast_i32x4(_mm_loadu_si128(reinterpret_cast<const __m128i*>(from)));
+}
+
+LOWBIT_INLINE Vector<float> multiply_add(Vector<float> a, Vector<float> b, Vector<float> c) {
+  return (Vector<float>)_mm512_fmadd_ps((__m512)a, (__m512)b, (__m512)c);
+}
+
+// Lane i is lane `index[i] % 16` of `table`.
+LOWBIT_INLINE Vector<float> pick(Vector<float> table, U32 index) {
+  return (Vector<float>)_mm512_permutexvar_ps((__m512i)index, (__m512)table);
+}
+
 LOWBIT_INLINE void store_float16(uint16_t* to, U32 bits) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(to), _mm512_cvtps_ph((__m512)bits, 0));
 }

@@ -101,6 +101,28 @@ LOWBIT_INLINE void load_into(V& v, const T* from) {
   v = __builtin_convertvector(narrow, V);
 }
 
+// Fills the lanes from as many bytes, sign-extended.
+template <class T>
+LOWBIT_INLINE Signed<U16> load_signed(const T* from) {
+  Signed<U16> v;
+  load_into(v, reinterpret_cast<const int8_t*>(from));
+  return v;
+}
+
+// The same 16 bytes in each 128-bit column.
+template <class T>
+LOWBIT_INLINE U8 repeat_16_bytes(const T* from) {
+  U8 v{};
+  for (size_t i = 0; i < kVectorBytes; ++i) v[i] = from[i % 16];
+  return v;
+}
+
+// a * b + c, rounded once where the instruction set can.
+template <class V>
+LOWBIT_INLINE V multiply_add(V a, V b, V c) {
+  return a * b + c;
+}
+
 // Stores each lane as a T, which must be able to hold it.
 template <class T, class V>
 LOWBIT_INLINE void store(T* to, V v) {
@@ -139,6 +161,14 @@ LOWBIT_INLINE U32 load_float16(const T* from) {
   const U32 normal = (magnitude << 13) + (112u << 23);
   const U32 wide = magnitude < 0x0400 ? tiny : magnitude < 0x7C00 ? normal : normal | 0x7F800000;
   return wide | ((half ^ magnitude) << 16);
+}
+
+// The same, of the first or the second half of `v`.
+template <class V>
+LOWBIT_INLINE U32 widen_float16(V v, bool second) {
+  uint16_t lanes[kLanes<V>];
+  store(lanes, v);
+  return load_float16(lanes + (second ? kLanes<U32> : 0));
 }
 
 // float32 bits to the nearest float16, in IEEE 754's default float mode. NaN may lose its payload.

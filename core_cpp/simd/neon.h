@@ -25,6 +25,19 @@ LOWBIT_INLINE U32 load_float16(const uint16_t* from) {
   return (U32)vcvt_f32_f16(vreinterpret_f16_u8(load_half(from)));
 }
 
+LOWBIT_INLINE U32 widen_float16(U16 v, bool second) {
+  const float16x8_t both = vreinterpretq_f16_u16((uint16x8_t)v);
+  return (U32)(second ? vcvt_high_f32_f16(both) : vcvt_f32_f16(vget_low_f16(both)));
+}
+
+LOWBIT_INLINE Signed<U16> load_signed(const uint8_t* from) {
+  return (Signed<U16>)vmovl_s8(vreinterpret_s8_u8(load_half(from)));
+}
+
+LOWBIT_INLINE Vector<float> multiply_add(Vector<float> a, Vector<float> b, Vector<float> c) {
+  return (Vector<float>)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+
 LOWBIT_INLINE void store_float16(uint16_t* to, U32 bits) {
   vst1_u8(reinterpret_cast<uint8_t*>(to), vreinterpret_u8_f16(vcvt_f16_f32((float32x4_t)bits)));
 }

@@ -1,18 +1,7 @@
-#include "bindings/python/module.h"
-#include "quantization/quantize.h"
+#include "bindings/python/parts.h"
 
 namespace lowbit {
 namespace {
-
-void* memory_at(uintptr_t address) {
-  if (address == 0) throw std::invalid_argument("got an array that has no memory");
-  return reinterpret_cast<void*>(address);
-}
-
-Parts parts_at(const Plan& plan, const std::vector<uintptr_t>& addresses) {
-  return {memory_at(addresses.at(0)), memory_at(addresses.at(1)),
-          plan.rule.has_global_scale ? memory_at(addresses.at(2)) : nullptr};
-}
 
 // `streams` is the address of a (key, offset) pair of uint64 for each example. `run`, `distance`
 // and the address `largest` are the fields of Whole.

@@ -1,26 +1,7 @@
-#include "bindings/xla/ffi.h"
-#include "quantization/quantize.h"
+#include "bindings/xla/parts.h"
 
 namespace lowbit {
 namespace {
-
-using Words = ffi::Span<const int32_t>;
-using Sizes = ffi::Span<const int64_t>;
-
-void* data_of(const ffi::AnyBuffer& buffer, int64_t bytes) {
-  if (buffer.size_bytes() != size_t(bytes)) {
-    throw std::invalid_argument("lowbit's quantization got buffers that do not fit its plan");
-  }
-  return buffer.untyped_data();
-}
-
-// In a scheme without global scales, their buffer is ignored.
-Parts parts_of(const Plan& plan, const Grid& grid, const ffi::AnyBuffer& codes,
-               const ffi::AnyBuffer& scales, const ffi::AnyBuffer& global_scales) {
-  return {data_of(codes, grid.all_rows() * plan.code_bytes(grid.columns)),
-          data_of(scales, grid.blocks() * plan.scale_bytes()),
-          plan.rule.has_global_scale ? data_of(global_scales, grid.examples * 4) : nullptr};
-}
 
 // `keys` holds the high and the low word of each example's key. `peaks` may be empty.
 ffi::Error handle_quantize(ffi::ThreadPool pool, ffi::AnyBuffer x, ffi::AnyBuffer keys,
