@@ -63,6 +63,23 @@ class Quantization:
         self, grid: tuple[int, ...], parts: Sequence[int], out: int, threads: Threads, /
     ) -> None: ...
 
+class PackedWeight:
+    def __init__(
+        self, plan: Quantization, grid: tuple[int, ...], parts: Sequence[int], /
+    ) -> None: ...
+    def multiply(
+        self,
+        transposed: bool,
+        tokens: int,
+        x: int,
+        dtype: int,
+        bias: int,
+        bias_dtype: int,
+        out: int,
+        threads: Threads,
+        /,
+    ) -> None: ...
+
 def adam_step(
     rule: Sequence[float],
     dtype: int,

@@ -29,6 +29,9 @@ class Host(NamedTuple):
     is_contiguous: Callable[[Any], bool]
     contiguous: Callable[[Any], Any]
     broadcast: Callable[[Any, tuple[int, ...]], Any]
+    empty: Callable[[Any, tuple[int, ...]], Any]
+    """Of an array's dtype, and a shape."""
+    wants_gradient: Callable[[Any], bool]
     threads: Callable[[], core.Threads]
 
 

@@ -17,7 +17,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Callable, Generic, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Callable, Generic, Literal, Optional, Protocol, TypeVar
 
 import numpy as np
 
@@ -31,6 +31,10 @@ if TYPE_CHECKING:
 Plan = TypeVar("Plan")
 Result = tuple[Shape, str]
 """The shape of an array that is yet to be made, and the name of its dtype."""
+Cut = tuple[int, int]
+"""A negative axis of an array, and the length along it of the least piece that needs no other."""
+Split = Sequence[Optional[Cut]]
+"""A way to share work: the cut of each array and then each result. None is needed whole."""
 
 
 @dataclass
@@ -74,9 +78,13 @@ class Op(ABC, Generic[Plan]):
     reduces = False
     """Whether the results keep only the examples' axes."""
     differentiable = False
-    """Whether some plan has a gradient: that of a change of the first array's dtype."""
+    """Whether some plan has a gradient. By default it is that of a change of dtype."""
     gradient_error = ""
-    """What to say where a gradient is wanted. Without it, the results are constants."""
+    """What to say where a gradient is wanted for an array that is not among the `variables`.
+    Without it, such an array counts as a constant."""
+    maps_first = False
+    """Whether the first array may have any first axes, which the result keeps. Then a vmap over
+    that array alone adds no examples, and so repeats none of the others."""
     fuses = False
     """Whether a compiler should see the portable path itself, where no kernel serves."""
     seen_by: Literal["all", "tracers", "none"] = "all"
@@ -99,6 +107,19 @@ class Op(ABC, Generic[Plan]):
     def has_gradient(self, plan: Plan) -> bool:
         return self.differentiable
 
+    def variables(self, call: Call[Plan]) -> Sequence[int]:
+        """Which arrays have a gradient. The one result is linear in them, or is taken to be."""
+        return (0,) if self.has_gradient(call.plan) else ()
+
+    def tangent(self, backend: Backend, call: Call[Plan]) -> Array:
+        """That of the result, in any dtype. The call has each variable's tangent in its place."""
+        return call.arrays[0]
+
+    def gradient(self, backend: Backend, call: Call[Plan], variable: int) -> Array:
+        """That of one variable, in any dtype. The call has its shape, and the result's gradient in
+        the place of each variable."""
+        return call.arrays[0]
+
     def can_trace(self, plan: Plan) -> bool:
         """False if the portable path branches on values, which torch can't trace."""
         return True
@@ -115,16 +136,9 @@ class Op(ABC, Generic[Plan]):
         """The results inside an XLA program on one CPU. No array is empty."""
         return self.portable(backend, call)
 
-    def grains(self, call: Call[Plan], axis: int) -> Sequence[int] | None:
-        """How the work can be split along the negative `axis`, or None if it can't.
-
-        For each array and then each result, the length of the least piece that needs no other.
-        """
-        return None
-
-    def needs_whole(self, plan: Plan) -> bool:
-        """Whether this plan's work can't be split at all, whatever its `grains`."""
-        return False
+    def splits(self, call: Call[Plan]) -> list[Split]:
+        """The ways in which devices can share the work, best first."""
+        return []
 
     def peak(self, backend: Backend, call: Call[Plan]) -> Array | None:
         """An integer that a shard needs of the whole: its maximum comes as one more array."""

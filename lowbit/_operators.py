@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from lowbit._op import Op
+from lowbit.layers._ops import LINEAR
 from lowbit.overflow._ops import SURVEY
 from lowbit.overflow._warnings import WARN
 from lowbit.quantization._ops import DEQUANTIZE, FAKE_QUANTIZE, QUANTIZE
@@ -12,5 +13,5 @@ from lowbit.rounding._ops import CONVERT, REGROUP
 from lowbit.stable._ops import KERNEL
 
 OPERATORS: list[Op[Any]] = [
-    CONVERT, REGROUP, QUANTIZE, DEQUANTIZE, FAKE_QUANTIZE, SURVEY, WARN, KERNEL,
+    CONVERT, REGROUP, QUANTIZE, DEQUANTIZE, FAKE_QUANTIZE, LINEAR, SURVEY, WARN, KERNEL,
 ]  # fmt: skip

@@ -117,6 +117,11 @@ class Backend(ABC):
         """How the core can read `x` at once, with no operator between, if it can."""
         return None
 
+    def _idle_host(self, x: Any, other: object) -> Host | None:
+        """The same if `x`, and `other` unless None, are contiguous, and nothing would see a call
+        on them: no autograd, profiler or mode."""
+        return None
+
     def _staged(self, function: Callable[..., _T]) -> Callable[..., _T]:
         """`function`, whose first two arguments are not arrays, as one program if that pays."""
         return function
@@ -128,6 +133,29 @@ class Backend(ABC):
     def _sharded_like(self, result: Any, x: Any) -> Any:
         """The int32 `result`, which has only its shape from `x`, split among devices as `x` is."""
         return result
+
+    # For `linear`.
+
+    def _linear(self, x: Any, weight: Any, bias: Any) -> Any:
+        """The library's own ``x @ weight.T + bias``, where `bias` may be None."""
+        return x @ weight.mT if bias is None else x @ weight.mT + bias
+
+    def _multiplies_bfloat16(self, x: Any) -> bool:
+        """Whether `_linear` beside `x` is faster in bfloat16, and still sums in float32."""
+        return False
+
+    def _window(self, x: Any, axis: int, start: Any, size: int) -> Any:
+        """A slice along `axis`, where `start` may come from the index of a `_fold`."""
+        return x[(*[slice(None)] * axis, slice(start, start + size), ...)]
+
+    def _put(self, x: Any, axis: int, start: Any, piece: Any) -> Any:
+        """`x`, which may be overwritten, with `piece` in such a window."""
+        before, end = [slice(None)] * axis, start + piece.shape[axis]
+        if not self.mutable:
+            pieces = [x[(*before, slice(start), ...)], piece, x[(*before, slice(end, None), ...)]]
+            return self.xp.concat(pieces, axis=axis)
+        x[(*before, slice(start, end), ...)] = piece
+        return x
 
     # For surveys and watching.
 

@@ -120,7 +120,18 @@ LOWBIT_INLINE U8 repeat_16_bytes(const T* from) {
 // a * b + c, rounded once where the instruction set can.
 template <class V>
 LOWBIT_INLINE V multiply_add(V a, V b, V c) {
+#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
+  for (size_t i = 0; i < kLanes<V>; ++i) {
+    if constexpr (sizeof(Lane<V>) == 4) {
+      c[i] = __builtin_fmaf(a[i], b[i], c[i]);
+    } else {
+      c[i] = __builtin_fma(a[i], b[i], c[i]);
+    }
+  }
+  return c;
+#else
   return a * b + c;
+#endif
 }
 
 // Stores each lane as a T, which must be able to hold it.

@@ -89,6 +89,12 @@ class Arrays(Backend):
         numbers = jax.random.key_data(x)[..., 0] if _keys.is_typed_key(x) else jnp.real(x)
         return result + ((numbers > 1) & (numbers < 1)).astype(jnp.int32)
 
+    def _window(self, x: Array, axis: int, start: Array | int, size: int) -> Array:
+        return lax.dynamic_slice_in_dim(x, start, size, axis)
+
+    def _put(self, x: Array, axis: int, start: Array | int, piece: Array) -> Array:
+        return lax.dynamic_update_slice_in_dim(x, piece, start, axis)
+
     def _known_integers(self, x: Array) -> list[int] | None:
         return None if isinstance(x, jax.core.Tracer) else x.tolist()
 

@@ -64,6 +64,7 @@ class _Operator(Generic[Plan]):
         mlir.register_lowering(primitive, functools.partial(self._lower, cpu=True), platform="cpu")
         if op.seen_by == "all":
             ad.primitive_jvps[primitive] = self._differentiated
+            ad.primitive_transposes[primitive] = self._transposed
             batching.primitive_batchers[primitive] = self._batched
 
     def _call(self, settings: _Settings, operands: Sequence[Any], shards: int = 1) -> Call[Plan]:
@@ -77,12 +78,27 @@ class _Operator(Generic[Plan]):
         if origin is not None:
             operands += (_keys.stream_words(*origin) if isinstance(origin, tuple) else origin,)
         bind = functools.partial(self.primitive.bind, settings=settings)
-        sharding = jax.typeof(operands[0]).sharding
-        if self.op.elementwise or not sharding.mesh.explicit_axes:
+        meshes = [jax.typeof(x).sharding.mesh for x in operands]
+        mesh = next((each for each in meshes if not each.empty), meshes[0])
+        if mesh.manual_axes and self.op.maps_first:
+            operands = tuple(_varying_with(x, operands) for x in operands)
+        if self.op.elementwise or not mesh.explicit_axes:
             return bind(*operands)
-        spec = sharding.spec[: settings.examples] if self.op.reduces else sharding.spec
-        results = self.op.results(self.backend, self._call(settings, operands))
-        return _partitioned(bind, sharding.mesh, spec, [shape for shape, _ in results])(*operands)
+        call = self._call(settings, operands)
+        shapes = [shape for shape, _ in self.op.results(self.backend, call)]
+        return _partitioned(bind, mesh, self._spec(call), shapes)(*operands)
+
+    def _spec(self, call: Call[Plan]) -> Sequence[Any]:
+        """How the results are split on a mesh with explicit axes."""
+        spec, *others = (list(jax.typeof(x).sharding.spec) for x in call.arrays)
+        for first, second, *_, result in self.op.splits(call) if self.op.maps_first else ():
+            if first is None and second is not None and result is not None:
+                names = others[0][second[0]]
+                spec[result[0]] = None
+                spec[result[0]] = (
+                    None if set(jax.tree.leaves(names)) & set(jax.tree.leaves(spec)) else names
+                )
+        return spec[: call.examples] if self.op.reduces else spec
 
     def _eagerly(self, *operands: jax.Array, settings: _Settings) -> list[jax.Array]:
         with jax.disable_jit(False):
@@ -105,22 +121,51 @@ class _Operator(Generic[Plan]):
     def _differentiated(
         self, primals: Sequence[jax.Array], tangents: Sequence[Any], *, settings: _Settings
     ) -> tuple[list[jax.Array], list[Any]]:
-        if self.op.gradient_error:
+        call = self._call(settings, primals)
+        variables = self.op.variables(call)
+        moved = [at for at, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)]
+        floats = [at for at in moved if tangents[at].dtype != jax.dtypes.float0]
+        if self.op.gradient_error and not set(floats) <= set(variables):
             raise ValueError(self.op.gradient_error)
         results = self.primitive.bind(*primals, settings=settings)
-        if self.op.has_gradient(settings.plan) and not isinstance(tangents[0], ad.Zero):
-            return results, [tangents[0].astype(results[0].dtype)]
-        return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+        if not set(moved) & set(variables):
+            return results, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in results]
+        call.arrays = [
+            ad.instantiate_zeros(tangents[at]) if at in variables else x
+            for at, x in enumerate(call.arrays)
+        ]
+        return results, [jnp.astype(self.op.tangent(self.backend, call), results[0].dtype)]
+
+    def _transposed(
+        self, of_results: Sequence[Any], *operands: Any, settings: _Settings
+    ) -> list[jax.Array | None]:
+        """For an operator whose `tangent` calls the operator itself."""
+        call, of_result = self._call(settings, operands), ad.instantiate_zeros(of_results[0])
+        variables = self.op.variables(call)
+        arrays = [of_result if at in variables else x for at, x in enumerate(operands)]
+
+        def gradient(at: int, like: Any) -> jax.Array:
+            given = Call(call.plan, arrays, None, call.examples, like.shape)
+            return jnp.astype(self.op.gradient(self.backend, given, at), like.dtype)
+
+        return [
+            gradient(at, x.aval) if ad.is_undefined_primal(x) else None
+            for at, x in enumerate(operands)
+        ]
 
     def _batched(
         self, operands: Sequence[jax.Array], axes: Sequence[int | None], *, settings: _Settings
     ) -> tuple[list[jax.Array], list[int]]:
         count = next(x.shape[axis] for x, axis in zip(operands, axes) if axis is not None)
-        operands = [
-            jax.lax.broadcast(x, (count,)) if axis is None else jnp.moveaxis(x, axis, 0)
-            for x, axis in zip(operands, axes)
-        ]
-        settings = settings._replace(examples=settings.examples + 1, shape=(count, *settings.shape))
+        settings = settings._replace(shape=(count, *settings.shape))
+        if self.op.maps_first and not settings.examples and set(axes[1:]) == {None}:
+            operands = [jnp.moveaxis(operands[0], axes[0] or 0, 0), *operands[1:]]
+        else:
+            settings = settings._replace(examples=settings.examples + 1)
+            operands = [
+                jax.lax.broadcast(x, (count,)) if axis is None else jnp.moveaxis(x, axis, 0)
+                for x, axis in zip(operands, axes)
+            ]
         results = self.primitive.bind(*operands, settings=settings)
         return results, [0] * len(results)
 
@@ -150,6 +195,13 @@ _OPERATORS: dict[str, _Operator[Any]] = {}
 
 def register(backend: Backend, op: Op[Plan]) -> None:
     _OPERATORS[op.name] = _Operator(backend, op)
+
+
+def _varying_with(x: jax.Array, others: Sequence[jax.Array]) -> jax.Array:
+    """Inside shard_map: `x`, typed as differing among devices wherever one of `others` does."""
+    for other in others:
+        x = jnp.where(jnp.ones_like(other, bool, shape=()), x, x)
+    return x
 
 
 def _partitioned(

@@ -69,6 +69,11 @@ class NumpyBackend(Backend):
     def _host(self, x: _Array) -> _native.Host | None:
         return HOST if _native.enabled and isinstance(x, np.ndarray) else None
 
+    def _idle_host(self, x: _Array, other: object) -> _native.Host | None:
+        given = (x,) if other is None else (x, other)
+        is_idle = all(type(each) is np.ndarray and each.flags.c_contiguous for each in given)
+        return HOST if _native.enabled and is_idle else None
+
 
 def _check_writeable(out: object) -> None:
     if not isinstance(out, np.ndarray):
@@ -88,5 +93,7 @@ HOST = _native.Host(
     is_contiguous=attrgetter("flags.c_contiguous"),
     contiguous=functools.partial(np.asarray, order="C"),
     broadcast=np.broadcast_to,
+    empty=lambda x, shape: np.empty(shape, x.dtype),
+    wants_gradient=lambda x: False,
     threads=lambda: THREADS,
 )

@@ -9,7 +9,7 @@ import numpy as np
 
 from lowbit import _native as _core
 from lowbit._native import Host
-from lowbit._op import Call, Launch, Op, Result
+from lowbit._op import Call, Cut, Launch, Op, Result, Split
 from lowbit._typing import Array
 from lowbit.backend import Backend
 from lowbit.quantization import _native, _plan, _portable
@@ -38,9 +38,6 @@ class _FromFloats(Op[Quantization]):
         given = [(each.shape, backend.dtype_name(each)) for each in peak]
         if given not in ([], [(x.shape[: call.examples], "int32")]):
             raise ValueError(f"a shard's peak must be one int32 for each example, got {given}")
-
-    def needs_whole(self, plan: Quantization) -> bool:
-        return plan.needs_whole
 
     def peak(self, backend: Backend, call: _Call) -> Array | None:
         if len(call.arrays) > 1 or not call.plan.scheme._needs_peak:
@@ -87,9 +84,8 @@ class _Quantize(_FromFloats):
         peak = peak or [backend.xp.zeros(0, np.int32)]
         return launch(always_three, x, keys, *peak, **attributes)[: len(results)]
 
-    def grains(self, call: _Call, axis: int) -> Sequence[int] | None:
-        grain = _grain(call.plan.scheme, axis)
-        return grain and (grain[0], *grain[1:], 1)
+    def splits(self, call: _Call) -> list[Split]:
+        return [[*each, None] for each in _between_blocks(call)]
 
 
 class _Dequantize(Op[Quantization]):
@@ -128,9 +124,9 @@ class _Dequantize(Op[Quantization]):
         attributes = _native.attributes(call.plan, call.shape, examples)
         return launch(self.results(backend, call), *always_three, **attributes)
 
-    def grains(self, call: _Call, axis: int) -> Sequence[int] | None:
-        grain = _grain(call.plan.scheme, axis)
-        return grain and (*(*grain[1:], 1)[: len(call.arrays)], grain[0])
+    def splits(self, call: _Call) -> list[Split]:
+        every = [cuts(call.plan.scheme, axis) for axis in range(-len(call.shape), 0)]
+        return [[*[*parts, None][: len(call.arrays)], values] for values, *parts in every]
 
 
 class _FakeQuantize(_FromFloats):
@@ -145,9 +141,8 @@ class _FakeQuantize(_FromFloats):
         back = Call(call.plan._replace(rounding="nearest"), parts, shape=call.arrays[0].shape)
         return list(backend._run(DEQUANTIZE, back))
 
-    def grains(self, call: _Call, axis: int) -> Sequence[int] | None:
-        grain = _grain(call.plan.scheme, axis)
-        return grain and (grain[0], grain[0])
+    def splits(self, call: _Call) -> list[Split]:
+        return [[values, values] for values, _, _ in _between_blocks(call)]
 
 
 def _runs(call: _Call) -> tuple[int, int] | None:
@@ -159,15 +154,25 @@ def _runs(call: _Call) -> tuple[int, int] | None:
     return runs if runs is not None and runs[0] % shape[-1] == 0 else None
 
 
-def _grain(scheme: Scheme, axis: int) -> tuple[int, int, int] | None:
-    """The fewest values along `axis` that make whole blocks and bytes, their codes and scales."""
-    side = 1 if scheme.block is None or axis < -2 else scheme.block[axis]
-    if side is None:
-        return None
+def cuts(scheme: Scheme, axis: int) -> tuple[Cut, Cut, Cut | None]:
+    """Those of the values, the codes and the scales, between whole blocks and bytes.
+
+    The scales have none where one of them serves the whole axis.
+    """
+    side = None if scheme.block is None else 1 if axis < -2 else scheme.block[axis]
     bits = scheme.element.bits
     codes, size = _fields.grain(bits) if axis == -1 and bits < 8 else (1, 1)
-    values = math.lcm(side, codes)
-    return values, values // codes * size, values // side
+    values = math.lcm(side or 1, codes)
+    of_scales = None if side is None else (axis, values // side)
+    return (axis, values), (axis, values // codes * size), of_scales
+
+
+def _between_blocks(call: _Call) -> list[tuple[Cut, Cut, Cut | None]]:
+    """The cuts that leave every block whole. A single scale comes from the `peak`."""
+    if call.plan.needs_whole:
+        return []
+    every = [cuts(call.plan.scheme, axis) for axis in range(-call.arrays[0].ndim, 0)]
+    return [each for each in every if call.plan.scheme.block is None or each[2] is not None]
 
 
 QUANTIZE, DEQUANTIZE, FAKE_QUANTIZE = _Quantize(), _Dequantize(), _FakeQuantize()

@@ -57,6 +57,7 @@ class QTensor(Generic[ArrayT]):
     _scheme: Scheme
     _dtype: str
     _padding: int  # How many more codes the bytes of a row have room for.
+    _prepared: Any = None  # What `linear` keeps between calls.
 
     def __init__(
         self,

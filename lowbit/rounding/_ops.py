@@ -10,7 +10,7 @@ import numpy as np
 from lowbit import _native
 from lowbit._conversion import Conversion, Regrouping
 from lowbit._native import Host
-from lowbit._op import Call, Launch, Op, Result
+from lowbit._op import Call, Launch, Op, Result, Split
 from lowbit._typing import Array
 from lowbit.backend import Backend
 from lowbit.rounding import _fields, _generator, _recode
@@ -111,9 +111,10 @@ class _Regroup(Op[Regrouping]):
         addresses = host.address(x), host.address(out[0])
         _native.core.repack(packing, bits, rows, count, *addresses, host.threads())
 
-    def grains(self, call: Call[Regrouping], axis: int) -> Sequence[int]:
-        codes_and_bytes = _fields.grain(call.plan.bits) if axis == -1 else (1, 1)
-        return codes_and_bytes if call.plan.packing else codes_and_bytes[::-1]
+    def splits(self, call: Call[Regrouping]) -> list[Split]:
+        last = [(-1, length) for length in _fields.grain(call.plan.bits)]
+        rows: list[Split] = [[(axis, 1)] * 2 for axis in range(-len(call.shape), -1)]
+        return [*rows, last if call.plan.packing else last[::-1]]
 
 
 CONVERT, REGROUP = _Convert(), _Regroup()

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from functools import partial
-from typing import Any, Callable
+from typing import Callable
 
 import ml_dtypes
 import numpy as np

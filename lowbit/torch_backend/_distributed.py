@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from lowbit._op import Call, Op, Plan
+from lowbit._op import Call, Op, Plan, Split
 from lowbit._stream import Stream, row_major
 from lowbit._typing import Key, Offset, Shape
 from lowbit.backend import Backend
@@ -22,36 +22,33 @@ from lowbit.torch_backend import _keys
 from lowbit.torch_backend._state import is_dtensor
 
 if TYPE_CHECKING:
+    from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Placement
 
 
 def run(
     backend: Backend, op: Op[Plan], call: Call[Plan], out: Sequence[Tensor] | None
 ) -> Sequence[Tensor]:
-    from torch.distributed.tensor import DTensor, Partial, Replicate
+    from torch.distributed.tensor import DTensor, Partial
 
     arrays = _checked(call.arrays, out)
-    mesh, rank, asked = arrays[0].device_mesh, arrays[0].ndim, arrays[0].placements
+    mesh, asked = arrays[0].device_mesh, arrays[0].placements
     shapes = [shape for shape, _ in op.results(backend, call)]
-    kept = asked if op.elementwise else _kept(op, call, arrays[0], shapes)
-
-    def placed(shape: Shape) -> Sequence[Placement]:
-        return kept if len(shape) == rank else [Replicate()] * mesh.ndim
-
+    placed = _placements(op, call, arrays, shapes)
+    of_results = placed[len(arrays) :]
     arrays = [
-        x if x.placements == tuple(placed(x.shape)) else x.redistribute(mesh, placed(x.shape))
-        for x in arrays
+        x if x.placements == wanted else x.redistribute(mesh, wanted)
+        for x, wanted in zip(arrays, placed)
     ]
-    local = Call(call.plan, [x.to_local() for x in arrays], None, call.examples)
+    local = Call(call.plan, [_local(x, of_results[0]) for x in arrays], None, call.examples)
     if call.stream is not None:
-        local.stream = of_shard(
-            backend, call.stream, arrays[0], _box(arrays[0], arrays[0].shape)[0]
-        )
+        corner, _ = _box(mesh, placed[0], arrays[0].shape)
+        local.stream = of_shard(backend, call.stream, arrays[0], corner)
     if call.shape:
-        local.shape = _box(arrays[0], call.shape)[1]
+        _, local.shape = _box(mesh, of_results[0], call.shape)
     peak = op.peak(backend, local)
     if peak is not None:
-        largest = [each if each.is_replicate() else Partial("max") for each in kept]
+        largest = [each if each.is_replicate() else Partial("max") for each in placed[0]]
         whole = DTensor.from_local(peak, mesh, largest, run_check=False)  # type: ignore[arg-type]
         local.arrays = [*local.arrays, whole.full_tensor()]
 
@@ -60,10 +57,10 @@ def run(
         torch.autograd.graph.increment_version(out)
         return out
     results = [
-        DTensor.from_local(x, mesh, placed(shape), shape=torch.Size(shape), stride=row_major(shape))
-        for x, shape in zip(backend._run(op, local), shapes)
+        DTensor.from_local(x, mesh, placements, shape=torch.Size(shape), stride=row_major(shape))
+        for x, placements, shape in zip(backend._run(op, local), of_results, shapes)
     ]
-    if tuple(kept) != asked:  # Cutting it up again takes no communication.
+    if placed[0] != asked and not op.maps_first:  # Cutting it up again takes no communication.
         results[0] = results[0].redistribute(mesh, asked)
     return results
 
@@ -109,41 +106,60 @@ def _checked(arrays: Sequence[object], out: Sequence[Tensor] | None) -> list[DTe
     return found
 
 
-def _kept(op: Op[Plan], call: Call[Plan], x: DTensor, results: list[Shape]) -> list[Placement]:
-    """The placements of `x`, less those that cut through what must be computed together."""
+def _local(x: DTensor, of_result: Sequence[Placement]) -> Tensor:
+    """Where each process uses all of `x` for part of the result, it gets part of its gradient."""
+    from torch.distributed.tensor import Partial
+
+    of_gradient = [
+        Partial() if mine.is_replicate() and not theirs.is_replicate() else mine
+        for mine, theirs in zip(x.placements, of_result)
+    ]
+    return x.to_local(grad_placements=of_gradient)
+
+
+def _placements(
+    op: Op[Plan], call: Call[Plan], arrays: Sequence[DTensor], results: Sequence[Shape]
+) -> list[tuple[Placement, ...]]:
+    """Of each array and result: as the arrays lie, less what cuts through one piece of work."""
     from torch.distributed.tensor import Replicate, Shard
 
-    def is_clean(axis: int) -> bool:
-        """Whether each shard starts after the same whole number of grains, in every array."""
-        grains = None if op.needs_whole(call.plan) else op.grains(call, axis - x.ndim)
-        shapes = [*(each.shape for each in call.arrays), *results]
-        starts = [
-            [
-                divmod(begin, grain) if size else (-1, 0)
-                for begin, size in _cuts(x, axis, shape[axis])
-            ]
-            for shape, grain in zip(shapes, grains or ())
-            if len(shape) == x.ndim
-        ]
-        return bool(starts) and all(
-            each == starts[0] and not any(rest for _, rest in each) for each in starts
-        )
+    shapes, mesh = [*[x.shape for x in arrays], *results], arrays[0].device_mesh
+    if op.elementwise:
+        return [arrays[0].placements] * len(shapes)
+    chosen: dict[int, Split] = {}  # For each axis of the mesh that stays in use.
+    for split in op.splits(call):
+        for x, cut in zip(arrays, split):
+            axes = [] if cut is None else _mesh_axes(x, x.ndim + cut[0])
+            counts = [mesh.size(axis) for axis in axes]
+            if axes and not set(axes) & set(chosen) and _is_clean(split, shapes, counts):
+                chosen.update({axis: split for axis in axes})  # noqa: C420
+                break
 
-    odd = [getattr(each, "dim", None) for each in x.placements if type(each) is not Shard]
-    return [
-        each if type(each) is Shard and each.dim not in odd and is_clean(each.dim) else Replicate()
-        for each in x.placements
-    ]
+    def placement(at: int, mesh_axis: int) -> Placement:
+        cut = chosen[mesh_axis][at] if mesh_axis in chosen else None
+        return Replicate() if cut is None else Shard(len(shapes[at]) + cut[0])
+
+    return [tuple([placement(at, axis) for axis in range(mesh.ndim)]) for at in range(len(shapes))]
 
 
-def _cuts(x: DTensor, axis: int, size: int) -> list[tuple[int, int]]:
-    """The start and length of every shard of an axis of `size` that is cut as that of `x` is."""
-    pieces = [(0, size)]
-    for mesh_axis, placement in enumerate(x.placements):
-        if placement.is_shard(axis):
-            count = x.device_mesh.size(mesh_axis)
-            pieces = [_piece(*whole, count, rank) for whole in pieces for rank in range(count)]
-    return pieces
+def _mesh_axes(x: DTensor, axis: int) -> list[int]:
+    """Those that cut this axis of `x`, unless one does it in some other way than `Shard`."""
+    from torch.distributed.tensor import Shard
+
+    found = [at for at, each in enumerate(x.placements) if getattr(each, "dim", None) == axis]
+    return found if all([type(x.placements[at]) is Shard for at in found]) else []  # noqa: C419
+
+
+def _is_clean(split: Split, shapes: Sequence[Shape], counts: Sequence[int]) -> bool:
+    """Whether each shard starts after the same whole number of least pieces, in every array."""
+    starts = []
+    for cut, shape in zip(split, shapes):
+        if cut is not None:
+            shards = [(0, shape[cut[0]])]
+            for count in counts:
+                shards = [_piece(*whole, count, rank) for whole in shards for rank in range(count)]
+            starts.append([divmod(begin, cut[1]) if size else (-1, 0) for begin, size in shards])
+    return all([each == starts[0] for each in starts]) and not any([r for _, r in starts[0]])  # noqa: C419
 
 
 def _piece(begin: int, size: int, count: int, rank: int) -> tuple[int, int]:
@@ -152,15 +168,15 @@ def _piece(begin: int, size: int, count: int, rank: int) -> tuple[int, int]:
     return begin + skipped, min(each, size - skipped)
 
 
-def _box(x: DTensor, shape: Shape) -> tuple[Shape, Shape]:
-    """The corner and shape of this process's shard of an array of `shape`, placed as `x` is."""
+def _box(mesh: DeviceMesh, placements: Sequence[Placement], shape: Shape) -> tuple[Shape, Shape]:
+    """The corner and shape of this process's shard of an array of `shape`."""
     from torch.distributed.tensor import Shard
 
     corner, sizes = [0] * len(shape), list(shape)
-    coordinates: Sequence[int] = x.device_mesh.get_coordinate() or []  # None outside the mesh.
-    for mesh_axis, (placement, rank) in enumerate(zip(x.placements, coordinates)):
+    coordinates: Sequence[int] = mesh.get_coordinate() or []  # None outside the mesh.
+    for mesh_axis, (placement, rank) in enumerate(zip(placements, coordinates)):
         if type(placement) is Shard:
-            axis, count = placement.dim, x.device_mesh.size(mesh_axis)
+            axis, count = placement.dim, mesh.size(mesh_axis)
             corner[axis], sizes[axis] = _piece(corner[axis], sizes[axis], count, rank)
         elif not placement.is_replicate():
             raise ValueError(

@@ -89,6 +89,7 @@ _PATHS = {
     # Others.
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
+    "has_bfloat16_units": "torch.cpu:_is_avx512_bf16_supported",
     "add_to_each": "torch:_foreach_add_",
     "enable_cudnn": "torch._C:_set_cudnn_enabled",
     "enable_mkldnn": "torch._C:_set_mkldnn_enabled",

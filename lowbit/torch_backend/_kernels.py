@@ -46,6 +46,8 @@ HOST = _native.Host(
     is_contiguous=Tensor.is_contiguous,
     contiguous=Tensor.contiguous,
     broadcast=Tensor.expand,
+    empty=lambda x, shape: x.new_empty(size=shape),
+    wants_gradient=lambda x: x.requires_grad and torch.is_grad_enabled(),
     threads=threads,
 )
 
@@ -71,6 +73,10 @@ def execute(
 def _portably(
     backend: Backend, op: Op[Plan], call: Call[Plan], out: Sequence[Tensor] | None
 ) -> Sequence[Tensor]:
+    device = backend.device(call.arrays[0]).type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        with torch.autocast(device, enabled=False):
+            return _portably(backend, op, call, out)
     results = _chunks.run(backend, op, call, out)
     return out or list(map(HOST.contiguous, results))
 

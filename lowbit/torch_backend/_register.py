@@ -97,8 +97,8 @@ def _check_use(
                 )
     if not torch.is_grad_enabled():
         return
-    wanted = _minds_gradients(op, call) and any([x.requires_grad for x in arrays])  # noqa: C419
-    if wanted and op.gradient_error:
+    wanted = [at for at, x in enumerate(arrays) if x.requires_grad and _minds_gradients(op, call)]
+    if op.gradient_error and any([at not in op.variables(call) for at in wanted]):  # noqa: C419
         raise ValueError(op.gradient_error)
     if out is not None and (wanted or out[0].requires_grad):
         raise ValueError(
@@ -169,12 +169,13 @@ class _Operator(Generic[Plan]):
                 return self.pure.redispatch(keys & _internals.after_autograd_keys, *arguments)
 
         call = self.signature.read(*arguments)
-        x: Tensor = call.arrays[0]  # type: ignore[assignment]
-        if not self.op.has_gradient(call.plan) or not (
-            (x.requires_grad and torch.is_grad_enabled()) or _state.is_transformed()
+        variables = [call.arrays[at] for at in self.op.variables(call)]
+        if not variables or not (
+            any(map(_kernels.HOST.wants_gradient, variables)) or _state.is_transformed()
         ):
             return below()
-        return self._returned([_gradients.in_operator(lambda: self._as_list(below())[0], x)])
+        y = _gradients.in_operator(lambda: self._as_list(below())[0], self.backend, self.op, call)
+        return self._returned([y])
 
     def batched(self, info: Any, dims: Sequence[Any], *arguments: object) -> tuple[Any, Any]:
         def examples_first(x: object, dim: Any) -> object:
@@ -185,7 +186,10 @@ class _Operator(Generic[Plan]):
             return x.expand(info.batch_size, *x.shape) if dim is None else x.movedim(dim, 0)
 
         call = self.signature.read(*map(examples_first, arguments, dims))
-        call.examples += 1
+        if self.op.maps_first and not call.examples and set(dims[0][1:]) == {None}:
+            call.arrays = [call.arrays[0], *self.signature.read(*arguments).arrays[1:]]
+        else:
+            call.examples += 1
         call.shape = (info.batch_size, *call.shape)
         results = _operator_for(self.op, call).call(call)
         return self._returned(results), self._returned([0] * len(results))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Callable, TypeVar
+import contextlib
+from typing import Any, Callable, TypeVar
 
 import array_api_compat.torch as xp
 import torch
@@ -58,7 +59,7 @@ class Tensors(Backend):
         return int(_keys.stream(key, 0, torch.empty(0, device="cpu")).origin[0]) % 2**64
 
     def straight_through(self, function: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-        return _gradients.StraightThrough.apply(x, function)
+        return _gradients.StraightThrough.apply(function, x)
 
     def _host(self, x: Tensor) -> _native.Host | None:
         if _state.is_traced() or not (_native.enabled and _state.is_plain(x) and x.is_cpu):
@@ -67,6 +68,22 @@ class Tensors(Backend):
             return None
         _kernels.check_storage("the input", x)
         return _kernels.HOST
+
+    def _idle_host(self, x: Tensor, other: object) -> _native.Host | None:
+        if _state.is_observed() or not _native.enabled:
+            return None
+        return _kernels.HOST if _is_idle(x) and (other is None or _is_idle(other)) else None
+
+    def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        return torch.nn.functional.linear(x, weight, bias)
+
+    def _multiplies_bfloat16(self, x: Tensor) -> bool:
+        if not x.is_cpu:
+            return x.is_cuda
+        in_use = torch.backends.mkldnn.enabled and _native.in_use() == "avx512"
+        with contextlib.suppress(_internals.MissingInternal):
+            return bool(in_use and _internals.has_bfloat16_units())
+        return False
 
     def _stored_values(self, x: Tensor) -> tuple[Tensor, int]:
         x = x.detach()
@@ -99,6 +116,17 @@ class Tensors(Backend):
 
     def _choose(self, flag: Tensor, yes: Callable[[], _T], no: Callable[[], _T]) -> _T:
         return yes() if not flag.is_meta and flag else no()
+
+
+def _is_idle(x: Any) -> bool:
+    return (
+        _state.is_plain(x)
+        and x.is_cpu
+        and x.is_contiguous()
+        and not (x.requires_grad and torch.is_grad_enabled())
+        and (x.storage_offset() + x.numel()) * x.itemsize <= x.untyped_storage().nbytes()
+        and x.data_ptr() != 0
+    )
 
 
 TENSORS = Tensors()

@@ -79,22 +79,6 @@ class Product {
     return x.mantissa * L::power_of_two(power, kLowest);
   }
 
-  static LOWBIT_INLINE F multiply_add(F a, F b, F sum) {
-#if defined(__FMA__) || defined(__ARM_FEATURE_FMA)
-    F fused;
-    for (size_t i = 0; i < L::kCount; ++i) {
-      if constexpr (sizeof(T) == 4) {
-        fused[i] = __builtin_fmaf(a[i], b[i], sum[i]);
-      } else {
-        fused[i] = __builtin_fma(a[i], b[i], sum[i]);
-      }
-    }
-    return fused;
-#else
-    return a * b + sum;
-#endif
-  }
-
   // Unlike an addition to zero, this costs nothing.
   static LOWBIT_INLINE F broadcast(T x) { return x - F{}; }
 
