@@ -12,7 +12,10 @@ from numpy.typing import NDArray
 from lowbit._arguments import kind_of
 from lowbit.checkpoints import _configs, _files, _layouts, _source
 from lowbit.checkpoints._errors import CheckpointError, some
+from lowbit.checkpoints._packed import as_stored
 from lowbit.checkpoints._safetensors import Stored, numpy_dtype, read_header
+from lowbit.quantization import QTensor
+from lowbit.quantization._transposing import transposed
 
 
 class Model:
@@ -84,6 +87,22 @@ class Checkpoint(Mapping[str, NDArray[Any]]):
             values[start : start + slab.size] = slab
             start += slab.size
         return values.reshape(weight.shape)
+
+    def quantized(self, name: str) -> QTensor[NDArray[Any]]:
+        """A quantized weight as a `QTensor` of NumPy arrays, with the file's own codes.
+
+        It has the shape and the values of ``checkpoint[name]``. Where the file divides by a global
+        scale, the QTensor multiplies by its reciprocal, so they may differ in the last bit or two.
+
+        >>> import numpy as np, safetensors.numpy
+        >>> path = getfixture("tmp_path") / "model.safetensors"
+        >>> codes, scale = np.full((1, 16), 0x21, np.uint8), np.array([[128]], np.uint8)
+        >>> safetensors.numpy.save_file({"w_packed": codes, "w_scale": scale}, path)
+        >>> Checkpoint(path).quantized("w")
+        QTensor(mxfp4, shape=(1, 32), dtype=float32, nbytes=17)
+        """
+        weight = self._weights[name]
+        return transposed(as_stored(weight)) if weight.transposed else as_stored(weight)
 
     def __contains__(self, name: object) -> bool:
         return name in self._weights

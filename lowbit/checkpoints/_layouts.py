@@ -11,7 +11,6 @@ To read another layout, add an entry to `LAYOUTS`, at the end of this file.
 
 from __future__ import annotations
 
-import dataclasses
 import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -27,7 +26,6 @@ from lowbit.checkpoints._weights import Scaling, Weight
 from lowbit.formats import E2M1, E2M3, E4M3, Format
 from lowbit.quantization._plan import for_rank, least_rank, part_types
 from lowbit.quantization._qtensor import assemble, parse_header
-from lowbit.quantization._scheme import NAMED_SCHEMES
 
 _FLOAT_SCALES = ("float32", "bfloat16", "float16")
 _E8M0_SCALES = ("uint8", "float8_e8m0fnu")
@@ -149,26 +147,27 @@ def _unknown(codes: Stored, scales: Stored) -> CheckpointError:
 
 
 def _qtensor(_: Declared, codes: Stored, header: Stored, *rest: Stored) -> Scaling:
-    text = header.read_bytes(0, 2**10).tobytes().decode(errors="replace")
+    size = min(2**10, header.nbytes, *header.shape[-1:])  # Stacked layers have a copy each.
+    text = header.read_bytes(0, size).tobytes().decode(errors="replace")
     try:
         scheme, dtype, padding = parse_header(text)
     except ValueError as error:
         raise CheckpointError(f"in {header.name}, {error}") from None
-    if scheme not in NAMED_SCHEMES.values():
-        raise CheckpointError(
-            f"{codes} is a QTensor in {scheme}, and only the named schemes are read: load it with "
-            "QTensor.from_state_dict"
-        )
     shape = assemble([np.broadcast_to(np.uint8(0), codes.shape)], scheme, dtype, padding).shape
     applied, types = for_rank(scheme, len(shape)), [(x.shape, x.dtype) for x in (codes, *rest)]
     is_possible = len(shape) >= least_rank(applied) and min(shape, default=0) >= 0
-    if not is_possible or types != part_types(applied, shape, 0):
+    # Stacked matrices may each have their own single or global scale.
+    fitting = [part_types(applied, shape, n) for n in (0, max(len(shape) - 2, 0)) if is_possible]
+    is_transposed = codes.name.endswith(".transposed.codes")
+    if types not in fitting or (is_transposed and len(shape) < 2):
         raise _unknown(codes, rest[0])
     sides = zip(scheme.block or (None, None), (1, 1, *shape)[-2:])
     down, across = (side or size for side, size in sides)
-    scales = dataclasses.replace(rest[0], dtype=_FP8[0]) if scheme.scale == E4M3 else rest[0]
-    factor = _global_scale(rest[1], divides=False) if scheme.global_scale else None
-    return Scaling(scheme.name, scheme.element, shape, scales, (down, across), factor)
+    factors = rest[1] if scheme.global_scale else None
+    if factors is not None and not all(0 <= each < math.inf for each in factors.read().flat):
+        raise CheckpointError(f"the global scale {factors.name} is not one: the file is damaged")
+    scaling = Scaling(scheme.name, scheme.element, shape, rest[0], (down, across))
+    return scaling._replace(transposed=is_transposed, scheme=scheme, factors=factors)
 
 
 def _gpt_oss(declared: Declared, codes: Stored, scales: Stored) -> Scaling:
@@ -330,12 +329,13 @@ class Layout(NamedTuple):
 
 _ANY = frozenset(DTYPES.values())
 _NOT_FLOATS = _ANY.difference(FLOAT_DTYPES)
+_CODES = r"(?:(.*?)(?:\.transposed)?\.)?codes"
 _QTENSOR = ("{module}header", "{module}stored_scales")
 _SCALE_NAMES = ("{name}_scale", "{name}_scale_inv", "{module}scale_{leaf}")
 LAYOUTS = (
     # The state_dict of a QTensor.
-    Layout(r"(?:(.*)\.)?codes", _ANY, (*_QTENSOR, "{module}global_scale"), _qtensor),
-    Layout(r"(?:(.*)\.)?codes", _ANY, _QTENSOR, _qtensor),
+    Layout(_CODES, _ANY, (*_QTENSOR, "{module}global_scale"), _qtensor),
+    Layout(_CODES, _ANY, _QTENSOR, _qtensor),
     # GPT-OSS.
     Layout(r"(.*)_blocks", _NOT_FLOATS, ("{name}_scales",), _gpt_oss),
     Layout(r"(.*)\.blocks", _NOT_FLOATS, ("{name}.scales",), _gpt_oss),

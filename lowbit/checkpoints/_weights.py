@@ -31,7 +31,8 @@ class Scaling(NamedTuple):
     """value = code's value * scale * `factor`, or with `divides` / `factor`.
 
     `block` has a side for each of the last two axes, and `shape` is that of the unpacked codes.
-    With `transposed`, the values have those two axes swapped.
+    With `transposed`, the values have those two axes swapped. A QTensor that was saved has its
+    `scheme`, and `factors` holds its global scale, or one for each of its matrices.
     """
 
     layout: str
@@ -42,6 +43,8 @@ class Scaling(NamedTuple):
     factor: float | None = None
     divides: bool = False
     transposed: bool = False
+    scheme: Scheme | None = None
+    factors: Stored | None = None
 
 
 class Weight(NamedTuple):
@@ -55,6 +58,10 @@ class Weight(NamedTuple):
             return self.stored.shape
         shape = self.scaling.shape
         return (*shape[:-2], shape[-1], shape[-2]) if self.scaling.transposed else shape
+
+    @property
+    def transposed(self) -> bool:
+        return self.scaling is not None and self.scaling.transposed
 
     @property
     def size(self) -> int:
@@ -97,7 +104,8 @@ class Weight(NamedTuple):
     def _scaled_slabs(self, scaling: Scaling, multiple: int) -> Iterator[Slab]:
         height, width = (1, 1, *scaling.shape)[-2:]
         down, across = scaling.block
-        row_bytes = -(-width * scaling.element.bits // 8)
+        row_bytes = self.stored.nbytes // (self.size // width)
+        factors = None if scaling.factors is None else scaling.factors.read().reshape(-1)
         scales = scaling.scales.read().reshape(-1, -(-width // across))
         step = height if scaling.transposed else multiple // math.gcd(multiple, width)
         for start, stop in _spans(self.size // width, step * max(SLAB // (step * width), 1)):
@@ -105,7 +113,16 @@ class Weight(NamedTuple):
             matrix, row = np.divmod(np.arange(start, stop), height)
             places = (matrix * -(-height // down) + row // down) % len(scales)
             codes = self.stored.read_bytes(start * row_bytes, stop * row_bytes)
-            values = _dequantize(scaling, codes.reshape(-1, row_bytes), scales[places], width)
+            rows = codes.reshape(-1, row_bytes)
+            if scaling.scheme is None:
+                values = _dequantize(scaling, rows, scales[places], width)
+            else:
+                by_row = Scheme(scaling.element, across, scaling.scheme.scale, factors is not None)
+                each = None if factors is None else factors[matrix % len(factors)]
+                rows, shape = rows.view(self.stored.dtype), (len(rows), width)
+                values = QTensor(
+                    rows, scales[places], by_row, shape, global_scale=each
+                ).dequantize()
             if scaling.transposed:
                 values = values.reshape(-1, height, width).swapaxes(1, 2)
             yield values.reshape(-1)

@@ -53,7 +53,6 @@ def test_a_lone_qtensor_is_called_weight(tmp_path):
 @pytest.mark.parametrize(
     ("scheme", "changes", "message"),
     [
-        (lowbit.Scheme("e5m2"), {}, "only the named schemes"),
         ("fp8", {"w.header": np.uint8([255])}, r"in w\.header, .*damaged"),
         ("fp8", {"w.global_scale": np.ones((), np.float32)}, "no layout"),
         ("fp8_row", {"w.stored_scales": np.ones((1, 2), np.float32)}, "no layout"),

@@ -1,0 +1,24 @@
+"""Swaps a QTensor's last two axes, without changing a value."""
+
+from __future__ import annotations
+
+from lowbit._typing import ArrayT
+from lowbit.quantization._qtensor import QTensor, assemble, padding_of
+from lowbit.quantization._scheme import BY_SPEC, Scheme
+from lowbit.rounding import pack, unpack
+
+
+def transposed(q: QTensor[ArrayT]) -> QTensor[ArrayT]:
+    """Blocks of 1 x 32 become blocks of 32 x 1. Codes of under 8 bits are packed anew."""
+    scheme, (codes, scales, *global_scale) = q.scheme, q._parts
+    if scheme.element.bits < 8:
+        codes = pack(unpack(codes, scheme.element, q.shape[-1]).mT, scheme.element)
+    else:
+        codes = codes.mT
+    if scheme.block is not None:
+        scheme = Scheme(scheme.element, scheme.block[::-1], scheme.scale, scheme.global_scale)
+        scales = scales.mT
+    # Reshaping to a vector and back lays them out in rows.
+    parts = [part.reshape(-1).reshape(part.shape) for part in (codes, scales, *global_scale)]
+    padding = padding_of(scheme, q.shape[:-1])
+    return assemble(parts, BY_SPEC.get(scheme._spec, scheme), q._dtype, padding)
