@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from lowbit.formats import Format
     from lowbit.overflow import Report
     from lowbit.stable import STensor
+    from lowbit.stable._portable import Parts
 
 __all__ = ["Backend"]
 
@@ -192,6 +193,10 @@ class Backend(ABC):
     def _stabilized(self, fn: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
         """Calls `fn` with every float inside it an STensor."""
         raise NotImplementedError
+
+    def _stable_kernel(self, operation: int, a: Parts, b: Parts) -> Parts | None:
+        """What STensor's operator gives, if the core can run it with nothing between."""
+        return None
 
     def _widest(self, like: Any) -> Any:
         """The widest float dtype that can be had beside `like`."""

@@ -10,6 +10,7 @@ Arrays come in as `Array`. They go out as `Any`, since each backend needs them b
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Callable, TypeVar, Union
 
@@ -62,7 +63,7 @@ class _Arithmetic:
         return number(other, self) / self
 
     def __getitem__(self: NumberT, index: object) -> NumberT:
-        return self.map(lambda part: part[index])
+        return self.map(operator.itemgetter(index))
 
     def reshape(self: NumberT, shape: Sequence[int]) -> NumberT:
         return self.map(lambda part: part.reshape(tuple(shape)))
@@ -336,17 +337,17 @@ def rearranged(move: Callable[..., Any], *operands: Number, fills: bool = False)
 
     It gives an array or a list of them.
     """
-    if any(isinstance(x, Complex) for x in operands):
+    if Complex in map(type, operands):
         real = rearranged(move, *(x.real for x in operands), fills=fills)
         imag = rearranged(move, *(x.imag for x in operands), fills=fills)
         return list(map(Complex, real, imag)) if isinstance(real, list) else Complex(real, imag)
     first = operands[0].real
-    if all(x.real.exponent is None for x in operands):
+    if first.exponent is None and all(x.real.exponent is None for x in operands):
         moved = move(*(x.real.mantissa for x in operands))
         if isinstance(moved, (list, tuple)):
             return [Real(first.backend, floats) for floats in moved]
         return Real(first.backend, moved)
-    mantissas, powers = zip(*(x.real.parts() for x in operands))
+    mantissas, powers = zip(*[x.real.parts() for x in operands])
     m, e = move(*mantissas), move(*powers)
 
     def joined(m: Array, e: Array) -> Real:

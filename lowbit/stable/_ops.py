@@ -38,6 +38,8 @@ def run(backend: Backend, operation: int, a: Parts, b: Parts = (None, None)) -> 
         a = a[0], backend.xp.astype(a[1], backend.xp.int32)
     if b[0] is not None and a[0].dtype != b[0].dtype:
         raise TypeError(f"the operands must have one dtype, got {a[0].dtype} and {b[0].dtype}")
+    if (found := backend._stable_kernel(operation, a, b)) is not None:
+        return found
     mantissas, exponents = backend._run(KERNEL, call_of(operation, *a, *b))
     return mantissas, None if operation == TO_PLAIN else exponents
 
@@ -88,7 +90,7 @@ class _Kernel(Op[Kernel]):
             shape = (*shape[:2], call.arrays[-1].shape[2])
         else:
             for x in call.arrays[1:]:
-                shape = shape if x.shape == shape else _broadcast(shape, x.shape)
+                shape = shape if x.shape == shape else broadcast(shape, x.shape)
         exponents = (0,) if operation == TO_PLAIN else shape
         return [(shape, backend.dtype_name(first)), (exponents, "int32")]
 
@@ -137,7 +139,7 @@ class _Kernel(Op[Kernel]):
 KERNEL = _Kernel()
 
 
-def _broadcast(a: Shape, b: Shape) -> Shape:
+def broadcast(a: Shape, b: Shape) -> Shape:
     """Written out, since the sizes may be symbolic."""
     pairs = zip((1,) * (len(b) - len(a)) + tuple(a), (1,) * (len(a) - len(b)) + tuple(b))
     shape = []
@@ -149,12 +151,12 @@ def _broadcast(a: Shape, b: Shape) -> Shape:
 
 
 def _repeated(
-    broadcast: Callable[[Array, Shape], Array], m: Array | None, e: Array | None, shape: Shape
+    expand: Callable[[Array, Shape], Array], m: Array | None, e: Array | None, shape: Shape
 ) -> Parts:
     """The core repeats an operand itself only along leading axes."""
     if m is None or (m.shape == shape[len(shape) - m.ndim :] and (e is None or e.shape == m.shape)):
         return m, e
-    return broadcast(m, shape), None if e is None else broadcast(e, shape)
+    return expand(m, shape), None if e is None else expand(e, shape)
 
 
 def _in_order(host: Host, m: Array | None, e: Array | None, shape: Shape) -> Parts:

@@ -25,6 +25,7 @@ from lowbit.torch_backend import (
     _kernels,
     _keys,
     _register,
+    _stable_kernels,
     _state,
 )
 
@@ -36,6 +37,7 @@ class Tensors(Backend):
     xp = xp
     _special = torch.special
     _run = _register.run
+    _stable_kernel = staticmethod(_stable_kernels.at_once)
 
     def _stream(self, key: Key, offset: Offset, x: Tensor) -> Stream:
         return (_distributed if _state.is_dtensor(x) else _keys).stream(key, offset, x)

@@ -16,12 +16,13 @@ from typing import Any, Callable
 
 from lowbit._typing import Array
 from lowbit.stable._numbers import Complex, Number, Operand, Real, number, where
-from lowbit.stable._portable import MAX_EXPONENT, Float, float_of
+from lowbit.stable._portable import FLOAT32, FLOAT64, MAX_EXPONENT, Float, float_of
 from lowbit.stable._rules.arithmetic import angle, copysign, signs, sqrt
 from lowbit.stable._rules.order import maximum
 from lowbit.stable._table import rule
 
 _LN2 = Fraction(decimal.Context(prec=50).ln(2))
+_LOG2_E = 1 / _LN2
 _LOG10_2 = Fraction(decimal.Context(prec=50).log10(2))
 _PAST_THE_LIMIT = 1.25 * MAX_EXPONENT
 
@@ -96,7 +97,7 @@ def polar(size: Real, turn: Real) -> Complex:
 
 @rule("exp", complex=True)
 def exp(x: Number) -> Any:
-    return polar(exp(x.real), x.imag) if isinstance(x, Complex) else _exponential(x, 1 / _LN2)
+    return polar(exp(x.real), x.imag) if isinstance(x, Complex) else _exponential(x, _LOG2_E)
 
 
 @rule("exp2")
@@ -114,20 +115,27 @@ def expm1(x: Real) -> Real:
     return where(x.plain() > 60, exp(x), _odd(x.xp.expm1, x))
 
 
-def _logarithm(name: str, of_two: Fraction, x: Number) -> Any:
+_OF_TWO = {"log": _LN2, "log2": Fraction(1), "log10": _LOG10_2}
+_LOGS_OF_TWO = {
+    (name, kind): _pieces(of_two, _half_precision(kind), 2)
+    for name, of_two in _OF_TWO.items()
+    for kind in (FLOAT32, FLOAT64)
+}
+
+
+def _logarithm(name: str, x: Number) -> Any:
     if isinstance(x, Complex):
         turn = angle(x)
-        return Complex(_logarithm(name, of_two, abs(x)), turn * float(of_two / _LN2))
+        return Complex(_logarithm(name, abs(x)), turn * float(_OF_TWO[name] / _LN2))
     xp, x = x.xp, x.normal()
     shift = xp.where(abs(x.exponent) < 100, 0, x.exponent)
-    high, low = _pieces(of_two, _half_precision(x.kind), 2) if of_two != 1 else (1.0, 0.0)
+    high, low = _LOGS_OF_TWO[name, x.kind]
     count = xp.astype(shift, x.mantissa.dtype)
     return Real(x.backend, count * high + (getattr(xp, name)(x.plain(shift)) + count * low))
 
 
 log, log2, log10 = (
-    rule(name, complex=True)(functools.partial(_logarithm, name, of_two))
-    for name, of_two in (("log", _LN2), ("log2", Fraction(1)), ("log10", _LOG10_2))
+    rule(name, complex=True)(functools.partial(_logarithm, name)) for name in _OF_TWO
 )
 
 

@@ -22,6 +22,7 @@ from lowbit.torch_backend._stable import _storage
 from lowbit.torch_backend._stable._storage import PRECISION, float_tensors, is_float
 
 Handler = Callable[..., Any]
+_NESTS = (list, tuple, dict)
 
 HANDLERS: dict[str, Handler] = {}
 """By the name of an aten operator, with or without that of an overload."""
@@ -39,7 +40,7 @@ def mapped(function: Callable[[Any], object], nest: object) -> Any:
     if type(nest) is dict:
         return {name: mapped(function, item) for name, item in nest.items()}
     if isinstance(nest, (list, tuple)) and not isinstance(nest, torch.Size):
-        items = [mapped(function, item) for item in nest]
+        items = [mapped(function, x) if isinstance(x, _NESTS) else function(x) for x in nest]
         return items if isinstance(nest, list) else tuple(items)
     return function(nest)
 
@@ -47,7 +48,7 @@ def mapped(function: Callable[[Any], object], nest: object) -> Any:
 def promoted(floats: list[torch.Tensor]) -> torch.dtype:
     """The precision of a result. As in torch, tensors of no dimensions count last."""
     first = floats[0].dtype
-    if all(x.dtype is first for x in floats):
+    if len(floats) == 1 or all(x.dtype is first for x in floats):
         return PRECISION[first]
     deciding = [x for x in floats if x.ndim] or floats
     return functools.reduce(torch.promote_types, (PRECISION[x.dtype] for x in deciding))
@@ -91,7 +92,8 @@ def adapts(
             return _storage.from_number(x, precision) if isinstance(x, (Real, Complex)) else x
 
         leading = (operator,) if with_operator else ()
-        return mapped(result, adapter(*leading, *mapped(operand, args), **mapped(operand, kwargs)))
+        found = adapter(*leading, *mapped(operand, args), **kwargs and mapped(operand, kwargs))
+        return mapped(result, found) if isinstance(found, _NESTS) else result(found)
 
     def enter(adapter: Function) -> Function:
         handles(names)(functools.partial(handler, adapter))

@@ -17,16 +17,17 @@ from typing import Any, Callable
 
 import numpy as np
 import torch
-from torch import Tensor, empty_like
+from torch import Tensor
 
 from lowbit import _native
 from lowbit._typing import Shape
 from lowbit.stable._api import mixed_frameworks
 from lowbit.stable._numbers import Real, number
-from lowbit.stable._ops import ADD, MATMUL, MULTIPLY, compiled
+from lowbit.stable._ops import ADD, MATMUL, MULTIPLY
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._kernels import threads
 from lowbit.torch_backend._stable._storage import Layout, Stored, from_number, keep_layout
+from lowbit.torch_backend._stable_kernels import DTYPES, prepared
 from lowbit.torch_backend._state import PLAIN_TYPES
 from lowbit.torch_backend._tensors import TENSORS
 
@@ -38,8 +39,7 @@ OPERATIONS = {
 }
 """Each with the ranks that it insists on."""
 
-_DTYPES, _SCALARS = (torch.float32, torch.float64), (float, int)
-_SMALL = 2**12  # Up to here a result is made like a kept tensor, which is quicker than by shape.
+_SCALARS = (float, int)
 _OPERANDS = (Tensor, *_SCALARS)
 _default_dtype = torch.get_default_dtype
 
@@ -58,7 +58,7 @@ def _prepared(
 ) -> tuple[Callable[..., bool], Layout, Callable[[], Tensor], Callable[[], Tensor]] | None:
     """The kernel, the result's layout, and how to make its mantissas and its exponents."""
     dtype, a, a_strides = a_layout
-    if dtype not in _DTYPES or b_dtype is not dtype or 0 in a or 0 in b:
+    if dtype not in DTYPES or b_dtype is not dtype or 0 in a or 0 in b:
         return None
     sizes: Shape
     if operation == MATMUL:
@@ -76,13 +76,8 @@ def _prepared(
         if not (repeats and _is_contiguous(a, a_strides) and _is_contiguous(b, b_strides)):
             return None
         sizes = tuple(map(math.prod, (shape, a, b)))
-    kernel = compiled(operation, dtype is torch.float64, sizes)
-
-    def maker(kind: torch.dtype) -> Callable[[], Tensor]:
-        make = functools.partial(torch.empty, shape, dtype=kind, device="cpu")
-        return functools.partial(empty_like, make()) if math.prod(shape) <= _SMALL else make
-
-    return kernel.run, (dtype, shape, _dense_strides(shape)), maker(dtype), maker(torch.int32)
+    run, _, *makers = prepared(operation, dtype, shape, sizes)
+    return run, (dtype, shape, _dense_strides(shape)), *makers
 
 
 @functools.lru_cache(maxsize=256)
@@ -107,7 +102,7 @@ def shortcut(operation: int, a: Any, b: Any) -> Stored | None:
         y, y_exponent = b, None
     elif type(b) is stensor and not b._negated and type(b._mantissa) is Tensor:
         y, y_exponent, dims = b._mantissa, b._exponent, dims or b._stable_dims
-    elif type(b) in _SCALARS and b and x.dtype in _DTYPES:  # The two zeros would be one key.
+    elif type(b) in _SCALARS and b and x.dtype in DTYPES:  # The two zeros would be one key.
         return shortcut(operation, a, _constant(b, x.dtype))
     else:
         return None
@@ -119,12 +114,12 @@ def shortcut(operation: int, a: Any, b: Any) -> Stored | None:
                 return None
             layout = x.dtype, x.shape, x.stride()
         x_address, y_address = x.data_ptr(), y.data_ptr()
-        prepared = _prepared(operation, layout, y.dtype, y.shape, y.stride())
+        plan = _prepared(operation, layout, y.dtype, y.shape, y.stride())
     except RuntimeError:  # It has no memory of its own, as under vmap.
         return None
-    if prepared is None or not (x_address and y_address):
+    if plan is None or not (x_address and y_address):
         return None
-    run, layout, make_mantissa, make_exponent = prepared
+    run, layout, make_mantissa, make_exponent = plan
     m, e = make_mantissa(), make_exponent()
     if run(
         x_address, 0 if x_exponent is None else x_exponent.data_ptr(),
