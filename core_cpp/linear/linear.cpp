@@ -45,8 +45,20 @@ void list_values(Conversion decode, size_t count, float* values) {
   decode({kCodes.data(), values, count, false}, {});
 }
 
+// Whether these float32 scales can multiply a row's sum in place of its values, and lose nothing.
+// 2^-126 is the scale of a row of zeros, and takes no E4M3 value out of float32.
+bool are_moderate(const void* scales, int64_t count) {
+  int extreme = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    float scale;
+    std::memcpy(&scale, static_cast<const char*>(scales) + i * sizeof scale, sizeof scale);
+    extreme |= (scale != 0x1p-126f) & ((scale < 0x1p-100f) | (scale > 0x1p16f));
+  }
+  return !extreme;
+}
+
 // How the kernels can read this matrix as it is stored, if they can.
-std::optional<Decoding> decoding_of(const Plan& plan, const Grid& grid) {
+std::optional<Decoding> decoding_of(const Plan& plan, const Grid& grid, const Parts& weight) {
   const Format& format = plan.decode_elements.encoding.format;
   const int64_t side = grid.block_columns, scale_bytes = plan.scale_bytes();
   const bool by_row = grid.blocks_across() == 1, global = plan.rule.has_global_scale;
@@ -59,7 +71,9 @@ std::optional<Decoding> decoding_of(const Plan& plan, const Grid& grid) {
   if (format.bits == 8 && format.mantissa_bits == 3 && format.bias == 7 &&
       format.max_code == 0x7E && !global) {
     if (scale_bytes == 1) return Decoding::kE4M3ByByte;
-    if (scale_bytes == 4) return by_row ? Decoding::kE4M3ByRow : Decoding::kE4M3ByFloat;
+    if (scale_bytes == 2) return {};
+    const bool afterwards = by_row && are_moderate(weight.scales, grid.blocks());
+    return afterwards ? Decoding::kE4M3ByRow : Decoding::kE4M3ByFloat;
   }
   return {};
 }
@@ -238,7 +252,7 @@ void linear(const Plan& plan, const Grid& grid, const Parts& weight, const Produ
     throw std::invalid_argument("lowbit's linear kernel got arguments that do not fit its plan");
   }
   const FloatMode mode;
-  if (const auto decoding = decoding_of(plan, grid)) {
+  if (const auto decoding = decoding_of(plan, grid, weight)) {
     Sums sums(grid, product, threads);
     add_as_stored(sums, plan, grid, weight, *decoding);
     if (sums.write()) return;

@@ -46,6 +46,9 @@ class Decoder {
 
   LOWBIT_INLINE int64_t block_of(int64_t column) const { return column >> shift_; }
 
+  // What the values of a row are still to be multiplied by.
+  static LOWBIT_INLINE float factor_of(Row) { return 1; }
+
  protected:
   LOWBIT_INLINE float byte_scale(Row row, int64_t pair) const {
     return values_[row.scales[block_of(pair * kPair)]];
@@ -76,15 +79,16 @@ struct E4M3Decoder : Decoder {
     const U16 shifted = (U16)load_signed(row.codes + pair * kPair) << 7;
     // Bit 14 is a copy of the sign. It must be clear but in a NaN, which alone carries into it.
     const U16 halves = shifted ^ ((shifted + 0x80) & 0x4000);
-    const float factor = scale(row, pair) * 256;
-    return {(F32)widen_float16(halves, false) * factor, (F32)widen_float16(halves, true) * factor};
+    const Pair values{(F32)widen_float16(halves, false), (F32)widen_float16(halves, true)};
+    if (kDecoding == Decoding::kE4M3ByRow) return values;
+    const float scale = kDecoding == Decoding::kE4M3ByByte
+                            ? byte_scale(row, pair)
+                            : read<float>(row.scales + block_of(pair * kPair) * sizeof(float));
+    return {values.first * (scale * 256), values.second * (scale * 256)};
   }
 
- private:
-  LOWBIT_INLINE float scale(Row row, int64_t pair) const {
-    if (kDecoding == Decoding::kE4M3ByByte) return byte_scale(row, pair);
-    if (kDecoding == Decoding::kE4M3ByRow) return read<float>(row.scales);
-    return read<float>(row.scales + block_of(pair * kPair) * sizeof(float));
+  static LOWBIT_INLINE float factor_of(Row row) {
+    return kDecoding == Decoding::kE4M3ByRow ? read<float>(row.scales) * 256 : 1;
   }
 };
 

@@ -9,7 +9,7 @@ namespace lowbit {
 // The kinds of matrix that the kernels decode in registers.
 enum class Decoding : int32_t {
   kFloat32,      // Plain values.
-  kE4M3ByRow,    // E4M3, with one float32 scale for each row at most.
+  kE4M3ByRow,    // E4M3, with one float32 scale for each row at most, which multiplies its sum.
   kE4M3ByFloat,  // E4M3, with float32 scales.
   kE4M3ByByte,   // E4M3. This and the rest have scales of one byte.
   kFourBits,     // A format of 4 bits, with neither inf nor NaN.

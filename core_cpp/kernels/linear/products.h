@@ -34,10 +34,9 @@ LOWBIT_INLINE Rows<kRows> rows_at(const PackedMatrix& m, int64_t first, int64_t 
 template <class D, int kRows>
 class RowEnds {
  public:
-  __attribute__((noinline)) Rows<kRows> copy(const PackedMatrix& m, const Rows<kRows>& rows,
-                                             int64_t pair) {
+  __attribute__((noinline)) const Rows<kRows>& copy(const PackedMatrix& m, const Rows<kRows>& rows,
+                                                    int64_t pair) {
     const int64_t start = pair * kPairBytes, count = min(kPairBytes, m.row_bytes - start);
-    Rows<kRows> copies;
     for (int r = 0; r < kRows; ++r) {
       std::memset(codes_[r], 0, sizeof codes_[r]);
       std::memcpy(codes_[r], rows.each[r].codes + start, count);
@@ -46,29 +45,28 @@ class RowEnds {
         std::memcpy(scales_[r] + half * D::kScaleBytes,
                     rows.each[r].scales + block * D::kScaleBytes, D::kScaleBytes);
       }
-      copies.each[r] = {codes_[r], scales_[r]};
+      copies_.each[r] = {codes_[r], scales_[r]};
     }
-    return copies;
+    return copies_;
   }
 
  private:
   static constexpr int64_t kPairBytes = kPair * D::kBits / 8;
+  Rows<kRows> copies_;
   uint8_t codes_[kRows][kPairBytes + D::kReadsPast], scales_[kRows][2 * sizeof(float)];
 };
 
-// Calls body(rows, begin, end, pair) for runs that cover the rows from `first`. The run is the
+// Calls body(rows, begin, end, pair) for runs that cover the `stored` rows. The run is the
 // pairs [begin, end) of those `rows`, and starts at `pair` in the matrix.
 template <class D, int kRows, class Body>
-LOWBIT_INLINE void for_each_run(const PackedMatrix& m, int64_t first, int64_t end, Body body) {
+LOWBIT_INLINE void for_each_run(const PackedMatrix& m, const Rows<kRows>& stored, Body body) {
   const int64_t readable = max(m.row_bytes - D::kReadsPast, int64_t{0}) * 8 / D::kBits;
   const int64_t whole = min(readable, m.columns) / kPair;
   RowEnds<D, kRows> ends;
   for (int64_t pair = 0; pair * kPair < m.columns;) {
-    Rows<kRows> rows = rows_at<kRows>(m, first, end);
-    int64_t begin = pair, count = min(kLongestRun, whole - pair);
-    if (pair >= whole)
-      rows = ends.copy(m, rows_at<kRows>(m, first, end), pair), begin = 0, count = 1;
-    body(rows, begin, begin + count, pair);
+    const bool is_end = pair >= whole;
+    const int64_t begin = is_end ? 0 : pair, count = is_end ? 1 : min(kLongestRun, whole - pair);
+    body(is_end ? ends.copy(m, stored, pair) : stored, begin, begin + count, pair);
     pair += count;
   }
 }
@@ -102,47 +100,58 @@ LOWBIT_INLINE float sum_of_lanes(Vector<float, kCount> v) {
   }
 }
 
+// Without this, gcc reads the vector from memory again for each use.
+LOWBIT_INLINE F32 in_register(F32 v) {
+#if LOWBIT_VECTOR_BYTES > 16
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
+
 template <int kRows, int kTokens, class D>
 __attribute__((noinline)) void multiply(const PackedMatrix& matrix, const D decode, int64_t first,
                                         int64_t last, const float* tile, float* sums,
                                         int64_t stride) {
   // With few sums, each vector of a pair has its own, so that no addition waits for another.
   constexpr int kSecond = kRows * kTokens <= 4;
+  F32 totals[kRows][kTokens] = {};
   const PackedMatrix m = matrix;
   for (int64_t row = first; row < last; row += kRows) {
-    F32 totals[kRows][kTokens] = {};
-    const auto add_run = [&](const Rows<kRows> rows, int64_t begin, int64_t end,
+    const Rows<kRows> stored = rows_at<kRows>(m, row, last);
+    const auto add_run = [&](const Rows<kRows>& rows, int64_t begin, int64_t end,
                              int64_t start) __attribute__((always_inline)) {
       F32 run[1 + kSecond][kRows][kTokens] = {};
       Prefetcher<D, kRows> prefetcher(m, row, start);
       const float* x = tile + start * kTokens * kPair;
       for (int64_t pair = begin; pair < end; ++pair, x += kTokens * kPair) {
         prefetcher.step();
-        Pair weights[kRows];
-        LOWBIT_UNROLLED for (int r = 0; r < kRows; ++r) weights[r] = decode(rows.each[r], pair);
-        LOWBIT_UNROLLED for (int t = 0; t < kTokens; ++t) {
-          const F32 xs = load<F32>(x + t * kPair);
+        LOWBIT_UNROLLED for (int half = 0; half < 2; ++half) {
+          F32 weights[kRows];
           LOWBIT_UNROLLED for (int r = 0; r < kRows; ++r) {
-            run[0][r][t] = multiply_add(weights[r].first, xs, run[0][r][t]);
+            const Pair both = decode(rows.each[r], pair);
+            weights[r] = half ? both.second : both.first;
           }
-        }
-        LOWBIT_UNROLLED for (int t = 0; t < kTokens; ++t) {
-          const F32 xs = load<F32>(x + t * kPair + kFloats);
-          LOWBIT_UNROLLED for (int r = 0; r < kRows; ++r) {
-            run[kSecond][r][t] = multiply_add(weights[r].second, xs, run[kSecond][r][t]);
+          LOWBIT_UNROLLED for (int t = 0; t < kTokens; ++t) {
+            const F32 xs = in_register(load<F32>(x + t * kPair + half * kFloats));
+            LOWBIT_UNROLLED for (int r = 0; r < kRows; ++r) {
+              F32& sum = run[half * kSecond][r][t];
+              sum = multiply_add(weights[r], xs, sum);
+            }
           }
         }
       }
       LOWBIT_UNROLLED for (int r = 0; r < kRows; ++r) {
         LOWBIT_UNROLLED for (int t = 0; t < kTokens; ++t) {
-          totals[r][t] += kSecond ? run[0][r][t] + run[kSecond][r][t] : run[0][r][t];
+          const F32 sum = kSecond ? run[0][r][t] + run[kSecond][r][t] : run[0][r][t];
+          totals[r][t] = start == 0 ? sum : totals[r][t] + sum;
         }
       }
     };
-    for_each_run<D, kRows>(m, row, last, add_run);
-    for (int r = 0; r < min(int64_t{kRows}, last - row); ++r) {
-      for (int t = 0; t < kTokens; ++t) {
-        sums[t * stride + row + r] += sum_of_lanes<kFloats>(totals[r][t]);
+    for_each_run<D, kRows>(m, stored, add_run);
+    LOWBIT_UNROLLED for (int r = 0; r < kRows; ++r) {
+      for (int t = 0; t < kTokens && row + r < last; ++t) {
+        const float sum = sum_of_lanes<kFloats>(totals[r][t]);
+        sums[t * stride + row + r] += sum * D::factor_of(stored.each[r]);
       }
     }
   }
@@ -154,10 +163,12 @@ __attribute__((noinline)) void multiply_transposed(const PackedMatrix& matrix, c
                                                    int64_t stride, float* tile) {
   const PackedMatrix m = matrix;
   for (int64_t row = first; row < last; row += kRows) {
+    const Rows<kRows> stored = rows_at<kRows>(m, row, last);
     F32 xs[kRows][kTokens];
     LOWBIT_UNROLLED for (int r = 0; r < kRows; ++r) {
       LOWBIT_UNROLLED for (int t = 0; t < kTokens; ++t) {
-        xs[r][t] = splat_float(row + r < last ? x[t * stride + row + r] : 0);
+        xs[r][t] = splat_float(
+            row + r < last ? x[t * stride + row + r] * D::factor_of(stored.each[r]) : 0);
       }
     }
     const auto add_run = [&](const Rows<kRows> rows, int64_t begin, int64_t end,
@@ -179,7 +190,7 @@ __attribute__((noinline)) void multiply_transposed(const PackedMatrix& matrix, c
         }
       }
     };
-    for_each_run<D, kRows>(m, row, last, add_run);
+    for_each_run<D, kRows>(m, stored, add_run);
   }
 }
 
