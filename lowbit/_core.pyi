@@ -70,7 +70,7 @@ class PackedWeight:
     def multiply(
         self,
         transposed: bool,
-        tokens: int,
+        elements: int,
         x: int,
         dtype: int,
         bias: int,

@@ -29,9 +29,13 @@ class Host(NamedTuple):
     is_contiguous: Callable[[Any], bool]
     contiguous: Callable[[Any], Any]
     broadcast: Callable[[Any, tuple[int, ...]], Any]
-    empty: Callable[[Any, tuple[int, ...]], Any]
+    empty: Callable[[Any, list[int]], Any]
     """Of an array's dtype, and a shape."""
     wants_gradient: Callable[[Any], bool]
+    is_observed: Callable[[], bool]
+    """Whether anything traces, transforms or records the operators that are called now."""
+    is_ready: Callable[[Any], bool]
+    """Whether any object is a contiguous array that the core can read, and wants no gradient."""
     threads: Callable[[], core.Threads]
 
 

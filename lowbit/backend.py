@@ -118,11 +118,6 @@ class Backend(ABC):
         """How the core can read `x` at once, with no operator between, if it can."""
         return None
 
-    def _idle_host(self, x: Any, other: object) -> Host | None:
-        """The same if `x`, and `other` unless None, are contiguous, and nothing would see a call
-        on them: no autograd, profiler or mode."""
-        return None
-
     def _staged(self, function: Callable[..., _T]) -> Callable[..., _T]:
         """`function`, whose first two arguments are not arrays, as one program if that pays."""
         return function

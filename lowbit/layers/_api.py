@@ -6,7 +6,7 @@ from lowbit._arguments import kind_of
 from lowbit._dispatch import find_backend
 from lowbit._op import Call
 from lowbit._typing import ArrayT
-from lowbit.layers._native import PreparedWeight
+from lowbit.layers._native import prepare
 from lowbit.layers._ops import LINEAR
 from lowbit.layers._plan import Product, check_operands
 from lowbit.quantization import QTensor
@@ -45,18 +45,16 @@ def packed_product(
     x: ArrayT, weight: QTensor[ArrayT], bias: ArrayT | None, transposed: bool
 ) -> ArrayT:
     """As `linear`, or if `transposed` ``x @ weight + bias``, for a weight stored [in, out]."""
-    backend = find_backend("x", x)
-    host = backend._idle_host(x, bias)
-    if host is not None and weight._prepared is not None:
-        y = weight._prepared.try_product(host, x, bias, transposed)
+    if weight._prepared is not None:
+        y = weight._prepared.try_product(x, bias, transposed)
         if y is not None:
             return y
 
+    backend = find_backend("x", x)
     plan = Product(weight.scheme, _checks.float_dtype(backend, "x", x), transposed)
     arrays = [x, *weight._parts] if bias is None else [x, *weight._parts, bias]
     check_operands(backend, plan, arrays, weight.shape)
     shape = (*x.shape[:-1], weight.shape[1 if transposed else 0])
     (y,) = backend._run(LINEAR, Call(plan, arrays, shape=shape))
-    if host is not None and weight._prepared is None:
-        weight._prepared = PreparedWeight.of(backend, weight.scheme, weight._parts, weight.shape)
+    prepare(backend, weight)
     return y

@@ -69,11 +69,6 @@ class NumpyBackend(Backend):
     def _host(self, x: _Array) -> _native.Host | None:
         return HOST if _native.enabled and isinstance(x, np.ndarray) else None
 
-    def _idle_host(self, x: _Array, other: object) -> _native.Host | None:
-        given = (x,) if other is None else (x, other)
-        is_idle = all(type(each) is np.ndarray and each.flags.c_contiguous for each in given)
-        return HOST if _native.enabled and is_idle else None
-
 
 def _check_writeable(out: object) -> None:
     if not isinstance(out, np.ndarray):
@@ -95,5 +90,7 @@ HOST = _native.Host(
     broadcast=np.broadcast_to,
     empty=lambda x, shape: np.empty(shape, x.dtype),
     wants_gradient=lambda x: False,
+    is_observed=lambda: False,
+    is_ready=lambda x: type(x) is np.ndarray and x.flags.c_contiguous and x.dtype.isnative,
     threads=lambda: THREADS,
 )

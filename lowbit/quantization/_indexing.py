@@ -18,8 +18,8 @@ from lowbit._arguments import as_int, is_int, kind_of
 from lowbit._dispatch import find_backend
 from lowbit._typing import Array, Shape
 from lowbit.backend import Backend
-from lowbit.quantization._plan import for_rank
 from lowbit.quantization._blocks import spread
+from lowbit.quantization._plan import for_rank
 from lowbit.quantization._scheme import BY_SPEC, Scheme
 
 _ALL = slice(None)

@@ -14,7 +14,7 @@ from lowbit import _chunks, _native
 from lowbit._arguments import check_no_self_overlap
 from lowbit._op import Call, Op, Plan
 from lowbit.backend import Backend
-from lowbit.torch_backend import _internals, _triton
+from lowbit.torch_backend import _internals, _state, _triton
 
 DTYPE_NAMES = {
     dtype: str(dtype).removeprefix("torch.")
@@ -37,6 +37,16 @@ def threads() -> _native.core.Threads:
     return _torch_pool() or _native.core.Threads.new(torch.get_num_threads())
 
 
+def _is_ready(x: Tensor) -> bool:
+    return (
+        _state.is_plain(x)
+        and x.is_cpu
+        and x.is_contiguous()
+        and not (x.requires_grad and torch.is_grad_enabled())
+        and 0 < x.storage_offset() * x.itemsize + x.nbytes <= x.untyped_storage().nbytes()
+    )
+
+
 HOST = _native.Host(
     dtype_name=lambda x: DTYPE_NAMES[x.dtype],
     address=Tensor.data_ptr,
@@ -48,6 +58,8 @@ HOST = _native.Host(
     broadcast=Tensor.expand,
     empty=lambda x, shape: x.new_empty(size=shape),
     wants_gradient=lambda x: x.requires_grad and torch.is_grad_enabled(),
+    is_observed=_state.is_observed,
+    is_ready=_is_ready,
     threads=threads,
 )
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Any, Callable, TypeVar
+from typing import Callable, TypeVar
 
 import array_api_compat.torch as xp
 import torch
@@ -71,11 +71,6 @@ class Tensors(Backend):
         _kernels.check_storage("the input", x)
         return _kernels.HOST
 
-    def _idle_host(self, x: Tensor, other: object) -> _native.Host | None:
-        if _state.is_observed() or not _native.enabled:
-            return None
-        return _kernels.HOST if _is_idle(x) and (other is None or _is_idle(other)) else None
-
     def _linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         return torch.nn.functional.linear(x, weight, bias)
 
@@ -118,17 +113,6 @@ class Tensors(Backend):
 
     def _choose(self, flag: Tensor, yes: Callable[[], _T], no: Callable[[], _T]) -> _T:
         return yes() if not flag.is_meta and flag else no()
-
-
-def _is_idle(x: Any) -> bool:
-    return (
-        _state.is_plain(x)
-        and x.is_cpu
-        and x.is_contiguous()
-        and not (x.requires_grad and torch.is_grad_enabled())
-        and (x.storage_offset() + x.numel()) * x.itemsize <= x.untyped_storage().nbytes()
-        and x.data_ptr() != 0
-    )
 
 
 TENSORS = Tensors()

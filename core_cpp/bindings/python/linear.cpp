@@ -11,8 +11,10 @@ struct PackedWeight {
   Grid grid;
   Parts parts;
 
-  void multiply(bool transposed, int64_t tokens, uintptr_t x, int32_t dtype, uintptr_t bias,
+  // x has so many `elements`. The address `bias` may be 0.
+  void multiply(bool transposed, int64_t elements, uintptr_t x, int32_t dtype, uintptr_t bias,
                 int32_t bias_dtype, uintptr_t out, const Threads& threads) const {
+    const int64_t tokens = elements / (transposed ? grid.rows : grid.columns);
     const Product product{transposed,        tokens,       Dtype(dtype),
                           Dtype(bias_dtype), memory_at(x), reinterpret_cast<const void*>(bias),
                           memory_at(out)};
