@@ -80,19 +80,17 @@ class PackedWeight:
         /,
     ) -> None: ...
 
-def adam_step(
+def adam_steps(
     rule: Sequence[float],
-    dtype: int,
-    gradient_dtype: int,
+    key: int,
     to_float16: Conversion,
-    arrays: Sequence[int],
-    count: int,
-    place: tuple[int, int, int, int],
+    tasks: bytes,
+    gradients: Sequence[int],
     threads: Threads,
     /,
 ) -> None: ...
 
-sgd_step = adam_step
+sgd_steps = adam_steps
 
 class StableKernel:
     def __init__(self, operation: int, wide: bool, sizes: tuple[int, ...], /) -> None: ...

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <stdexcept>
+#include <type_traits>
 
 #include "conversion.h"
 #include "dispatch.h"
@@ -12,51 +13,89 @@ namespace {
 
 constexpr size_t kShare = 1 << 14;  // Elements that are worth a thread.
 
-Parameter part_of(Parameter whole, size_t first, size_t count, ShardRows rows) {
-  const size_t size = size_of(whole.dtype);
-  whole.weights = static_cast<char*>(whole.weights) + first * size;
-  whole.gradients =
-      static_cast<const char*>(whole.gradients) + first * size_of(whole.gradient_dtype);
-  for (void*& moment : whole.moments) {
-    if (moment) moment = static_cast<char*>(moment) + first * size;
-  }
-  whole.count = count;
-  whole.stream.index += first / rows.length * rows.stride + first % rows.length;
-  return whole;
+template <class Rule>
+bool makes_sense(const Shard& shard) {
+  const Parameter& p = shard.parameter;
+  const bool has_two_moments = p.moments[0] && p.moments[1];
+  const bool blocks_fit = has_two_moments && !p.moments[2] && p.scales[1] && p.row != 0 &&
+                          shard.length % p.row == 0 && p.count % p.row == 0;
+  return p.dtype >= Dtype::kBfloat16 && p.dtype <= Dtype::kFloat32 &&
+         (p.gradient_dtype == p.dtype || p.gradient_dtype == Dtype::kFloat32) && p.weights &&
+         p.gradients && p.out && shard.length != 0 &&
+         (std::is_same_v<Rule, SgdRule> ? !p.moments[1] : has_two_moments) &&
+         (!p.scales[0] || blocks_fit);
 }
 
 template <class Rule>
-void run(void (*kernel)(const Rule&, const Parameter&), const Rule& rule, const Parameter& p,
-         size_t least_moments, ShardRows rows, const ParallelFor& threads) {
-  if (p.count == 0) return;
-  if (p.dtype < Dtype::kBfloat16 || p.dtype > Dtype::kFloat32 ||
-      (p.gradient_dtype != p.dtype && p.gradient_dtype != Dtype::kFloat32) || !p.weights ||
-      !p.gradients || std::count(p.moments, p.moments + least_moments, nullptr) > 0 ||
-      rows.length == 0) {
-    throw std::invalid_argument("got a parameter that the optimizer's kernel does not take");
+Parameter part_of(const Shard& shard, size_t first, size_t count) {
+  Parameter p = shard.parameter;
+  const size_t size = size_of(p.dtype), gradient_size = size_of(p.gradient_dtype);
+  p.weights = static_cast<const char*>(p.weights) + first * size;
+  p.gradients = static_cast<const char*>(p.gradients) + first * gradient_size;
+  p.out = static_cast<char*>(p.out) +
+          first * (std::is_same_v<Rule, OptaxAdamRule> ? gradient_size : size);
+  for (size_t i = 0; i < kMostMoments && p.moments[i]; ++i) {
+    const size_t moment_size = p.scales[0] ? 1 : i > 0 && p.moments[2] ? sizeof(float) : size;
+    p.moments[i] = static_cast<char*>(p.moments[i]) + first * moment_size;
   }
-  const auto work = [&](int64_t begin, int64_t end) {
-    const FloatMode mode;
-    const size_t last = std::min(p.count, size_t(end) * kShare);
-    for (size_t first = begin * kShare, count; first < last; first += count) {
-      count = std::min<size_t>(last - first, rows.length - first % rows.length);
-      kernel(rule, part_of(p, first, count, rows));
+  if (p.scales[0]) {
+    p.column = first % p.row;
+    const size_t in_a_row = (p.row - 1) / kScaleBlock + 1;
+    for (uint8_t*& scales : p.scales) scales += first / p.row * in_a_row + p.column / kScaleBlock;
+    if (p.row % kScaleBlock == 0) p.row = count, p.column = 0;  // The rows' ends cut no block.
+  }
+  p.count = count;
+  p.stream.index += first / shard.length * shard.stride + first % shard.length;
+  return p;
+}
+
+// Where a thread's share begins: never inside a block.
+size_t start_of_share(const Parameter& p, size_t share) {
+  const size_t first = std::min(p.count, share * kShare);
+  return p.scales[0] ? first - first % p.row % kScaleBlock : first;
+}
+
+template <class Rule>
+void run(void (*kernel)(const Rule&, const Parameter&), const Rule& rule,
+         const std::vector<Shard>& shards, const ParallelFor& threads) {
+  for (const Shard& shard : shards) {
+    if (shard.parameter.count != 0 && !makes_sense<Rule>(shard)) {
+      throw std::invalid_argument("got a parameter that the optimizer's kernel does not take");
+    }
+  }
+  const auto work = [&](const Shard& shard, size_t begin, size_t end) {
+    const size_t last = start_of_share(shard.parameter, end);
+    for (size_t first = start_of_share(shard.parameter, begin), n; first < last; first += n) {
+      n = std::min<size_t>(last - first, shard.length - first % shard.length);
+      kernel(rule, part_of<Rule>(shard, first, n));
     }
   };
-  const int64_t shares = (p.count - 1) / kShare + 1;
-  shares <= 2 ? work(0, shares) : threads(shares, 1, work);
+  const FloatMode mode;
+  for (const Shard& shard : shards) {
+    const size_t shares = (shard.parameter.count + kShare - 1) / kShare;
+    if (shares > 2) {
+      threads(shares, 1, [&](int64_t begin, int64_t end) {
+        const FloatMode of_this_thread;
+        work(shard, begin, end);
+      });
+    } else if (shares > 0) {
+      work(shard, 0, shares);
+    }
+  }
 }
 
 }  // namespace
 
-void step(const AdamRule& rule, const Parameter& parameter, ShardRows rows,
-          const ParallelFor& threads) {
-  run(kernels<OptimizerKernels>().adam, rule, parameter, 2, rows, threads);
+void step(const AdamRule& rule, const std::vector<Shard>& shards, const ParallelFor& threads) {
+  run(kernels<OptimizerKernels>().adam, rule, shards, threads);
 }
 
-void step(const SgdRule& rule, const Parameter& parameter, ShardRows rows,
-          const ParallelFor& threads) {
-  run(kernels<OptimizerKernels>().sgd, rule, parameter, 0, rows, threads);
+void step(const SgdRule& rule, const std::vector<Shard>& shards, const ParallelFor& threads) {
+  run(kernels<OptimizerKernels>().sgd, rule, shards, threads);
+}
+
+void step(const OptaxAdamRule& rule, const std::vector<Shard>& shards, const ParallelFor& threads) {
+  run(kernels<OptimizerKernels>().optax_adam, rule, shards, threads);
 }
 
 }  // namespace lowbit

@@ -45,13 +45,28 @@ def offset_of_path(path: Sequence[str]) -> int:
     return int.from_bytes(digest[:8], "little") // BLOCK * BLOCK
 
 
-def rounded(backend: Backend, x: Array, dtype: str, random: Array, write: int) -> Any:
-    """float32 `x` in the 16-bit `dtype`. `write` is 0 for a weight, and 1 or 2 for a moment."""
-    xp = backend.xp
-    if write > 0:
-        random = (random * (NEXT_WRITE**write % 2**16)) & 0xFFFF
+def bits_of_write(random: Array, write: int) -> Array:
+    """`write` is 0 for a weight, and 1 or 2 for a moment."""
+    return (random * (NEXT_WRITE**write % 2**16)) & 0xFFFF if write else random
+
+
+def rounded(backend: Backend, x: Array, dtype: str, random: Array, write: int) -> Array:
+    """float32 `x` in `dtype` if that has 16 bits. Else `x` has that dtype already."""
+    if dtype not in NARROW_DTYPES:
+        return x
+    xp, random = backend.xp, bits_of_write(random, write)
     if dtype != "bfloat16":
         conversion = Conversion("encode", _BY_DTYPE[dtype], "float32", dtype, "stochastic")
         return _recode.apply(backend, conversion, x, random)
     high_half = xp.where(xp.isnan(x), 0x7FC0, (backend.bitcast(x, xp.int32) + random) >> 16)
     return backend.bitcast(xp.astype(high_half, xp.int16), backend.dtype(dtype))
+
+
+def update(backend: Backend, weights: Array, step: Array, random: Array) -> Array:
+    """What to add to `weights` to get ``weights + step``, rounded stochastically to their dtype."""
+    xp, dtype = backend.xp, backend.dtype_name(weights)
+    if dtype not in NARROW_DTYPES:
+        return step
+    before = xp.astype(weights, xp.float32)
+    after = xp.astype(rounded(backend, before + step, dtype, random, 0), xp.float32)
+    return xp.where(xp.isinf(before), 0, after - before)

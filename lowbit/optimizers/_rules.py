@@ -57,3 +57,34 @@ class Sgd(NamedTuple):
 
 
 Rule = Union[Adam, Sgd]
+
+
+class OptaxAdam(NamedTuple):
+    """Its numbers are arrays, as a compiled program computes them."""
+
+    beta1: Array
+    rest1: Array
+    beta2: Array
+    rest2: Array
+    of_first: Array  # These three correct the moments' bias.
+    of_gradient: Array  # Zero but for Nesterov's method.
+    of_second: Array
+    eps_root: Array
+    eps: Array
+    weight_decay: Array
+    step_size: Array  # The learning rate, negated.
+
+    def apply(
+        self, xp: ModuleType, weights: Array, gradients: Array, *moments: Array
+    ) -> list[Array]:
+        """What to add to the weights, and the new moments."""
+
+        def times(a: Array, b: Array) -> Array:
+            # XLA would fuse a bare product with a sum, and so differ from the core.
+            return xp.where(xp.isnan(a * b), xp.nan, a * b)
+
+        first = times(moments[0], self.beta1) + times(gradients, self.rest1)
+        second = times(moments[1], self.beta2) + times(gradients * gradients, self.rest2)
+        root = xp.sqrt(times(second, self.of_second) + self.eps_root) + self.eps
+        direction = (times(first, self.of_first) + times(gradients, self.of_gradient)) / root
+        return [times(direction + times(weights, self.weight_decay), self.step_size), first, second]

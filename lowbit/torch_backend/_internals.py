@@ -7,8 +7,10 @@ So other modules read these names inside functions, and never while they are imp
 
 from __future__ import annotations
 
+import functools
 import pkgutil
 import sys
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
@@ -90,6 +92,7 @@ _PATHS = {
     "tree_leaves": "torch.utils._pytree:tree_leaves",
     "tree_map": "torch.utils._pytree:tree_map",
     "has_bfloat16_units": "torch.cpu:_is_avx512_bf16_supported",
+    "tree_map_only": "torch.utils._pytree:tree_map_only",
     "add_to_each": "torch:_foreach_add_",
     "enable_cudnn": "torch._C:_set_cudnn_enabled",
     "enable_mkldnn": "torch._C:_set_mkldnn_enabled",
@@ -158,3 +161,22 @@ def mark_constant(function: _Function) -> _Function:
     """As `torch.compiler.assume_constant_result`, without the seconds that its import takes."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def is_schedulers_wrapper(step: object) -> bool:
+    """Whether an LR scheduler has set this as an optimizer's `step`, to see that it is called."""
+    return hasattr(step, "_wrapped_by_lr_sched")
+
+
+def tell_scheduler_of_steps(optimizer: torch.optim.Optimizer) -> None:
+    """Replaces that wrapper, which calls the step of the class that the optimizer had then."""
+    reference = weakref.ref(optimizer)
+
+    @functools.wraps(type(optimizer).step)
+    def step(*args: object, **kwargs: object) -> object:
+        found: Any = reference()
+        found._opt_called = True
+        return type(found).step(found, *args, **kwargs)
+
+    vars(step)["_wrapped_by_lr_sched"] = True
+    vars(optimizer)["step"] = step

@@ -22,7 +22,8 @@ def random_at(offset):
 
 
 @pytest.mark.parametrize(
-    ("name", "options"), [("AdamW", {"amsgrad": True}), ("SGD", {"lr": 1e-3, "momentum": 0.9})]
+    ("name", "options"),
+    [("AdamW", {"amsgrad": True, "old_steps": 2}), ("SGD", {"lr": 1e-3, "momentum": 0.9})],
 )
 def test_torch_resumes(name, options):
     import torch

@@ -1,5 +1,6 @@
 """DDP, FSDP2 and other DTensors, in two gloo processes."""
 
+import functools
 import itertools
 import os
 
@@ -10,11 +11,18 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lowbit import _native
 from lowbit.torch_backend.optim import SGD, AdamW
-from tests.optimizers.test_torch_interface import assert_identical, model, train
+from tests.optimizers.test_torch_interface import (
+    IN_BLOCKS,
+    assert_identical,
+    model,
+    train,
+    wrapped_adam,
+)
 from tests.processes import run_in_two_gloo_processes
 from tests.torch_backend.common import noise
 
@@ -39,7 +47,13 @@ def check_ddp():
 
 def check_fsdp(mesh):
     """Given the same gradients, the shards get the bytes that the whole does."""
-    for kind, dtype in [(AdamW, torch.bfloat16), (AdamW, torch.float16), (SGD, torch.bfloat16)]:
+    cases = [(AdamW, torch.bfloat16), (AdamW, torch.float16), (SGD, torch.bfloat16)]
+    cases += [
+        (IN_BLOCKS, torch.bfloat16),
+        (IN_BLOCKS, torch.float32),
+        (wrapped_adam, torch.float16),
+    ]
+    for number, (kind, dtype) in enumerate(cases):
         alone, sharded, resumed = model(dtype), model(dtype), model(dtype)
         for net in (sharded, resumed):
             fully_shard(net, mesh=mesh)
@@ -51,7 +65,7 @@ def check_fsdp(mesh):
                 weight.grad = shard.grad.full_tensor()
             twin.step()
         assert_identical(whole(sharded), [*alone.parameters()])
-        folder = os.path.join(os.environ["CHECKPOINTS"], f"{kind.__name__}-{dtype}")
+        folder = os.path.join(os.environ["CHECKPOINTS"], str(number))
         checkpoint.save(dict(zip("mo", get_state_dict(sharded, optimizer))), checkpoint_id=folder)
         train(sharded, optimizer, 3)
 
@@ -63,9 +77,43 @@ def check_fsdp(mesh):
         assert_identical(whole(resumed), whole(sharded))
 
 
-def stepped(weights, gradients):
+def check_states_of_other_shardings_and_kinds(mesh):
+    """A checkpoint of shards loads into one process, and 16-bit shards become 8-bit ones."""
+    sharded, alone = fully_shard(model(), mesh=mesh), model()
+    wide, optimizer = AdamW(sharded.parameters()), IN_BLOCKS(sharded.parameters())
+    train(sharded, wide, 2)
+    optimizer.load_state_dict(wide.state_dict())
+    folder = os.path.join(os.environ["CHECKPOINTS"], "resharded")
+    checkpoint.save(dict(zip("mo", get_state_dict(sharded, optimizer))), checkpoint_id=folder)
+    twin = IN_BLOCKS(alone.parameters())
+    state = dict(zip("mo", get_state_dict(alone, twin)))
+    checkpoint.load(state, checkpoint_id=folder)
+    set_state_dict(alone, twin, model_state_dict=state["m"], optim_state_dict=state["o"])
+    for bits in (8, None):
+        optimizer.param_groups[0]["state_bits"] = twin.param_groups[0]["state_bits"] = bits
+        for weight, shard in zip(alone.parameters(), sharded.parameters()):
+            weight.grad = shard.grad.full_tensor()
+        optimizer.step()
+        twin.step()
+        assert_identical(whole(sharded), [*alone.parameters()])
+
+
+def check_whole_blocks_stay_apart(mesh):
+    for shape, axis in [((7, 100), 0), ((7, 128), 1), ((128,), 0)]:
+        parameter = torch.nn.Parameter(distribute_tensor(noise(*shape), mesh, [Shard(axis)]))
+        optimizer, parameter.grad = IN_BLOCKS([parameter]), parameter.detach().clone()
+        with CommDebugMode() as communication:
+            optimizer.step()
+        assert communication.get_total_counts() == 0
+        assert optimizer.state[parameter]["exp_avg_scales"].placements == (Shard(axis),)
+
+
+KINDS = [functools.partial(SGD, momentum=0.9), IN_BLOCKS, wrapped_adam]
+
+
+def stepped(weights, gradients, kind=KINDS[0]):
     parameter = torch.nn.Parameter(weights.clone())
-    optimizer, parameter.grad = SGD([parameter], momentum=0.9), gradients
+    optimizer, parameter.grad = kind([parameter]), gradients
     optimizer.step()
     optimizer.step()
     return parameter
@@ -74,13 +122,13 @@ def stepped(weights, gradients):
 def check_placements(mesh):
     places = [(mesh, [each]) for each in (Shard(0), Shard(1), Shard(2), Replicate())]
     places.append((init_device_mesh("cpu", (1, 2)), [Shard(1), Shard(2)]))
-    for path, shape, place in itertools.product(
-        ("portable", _native.in_use()), [(4, 6, 64), (5, 1, 33)], places
+    for path, shape, place, kind in itertools.product(
+        ("portable", _native.in_use()), [(4, 6, 64), (5, 1, 33)], places, KINDS
     ):
         _native.use(path)
         weights, gradients = noise(2, *shape).bfloat16()
-        result = stepped(*(distribute_tensor(x, *place) for x in (weights, gradients)))
-        assert torch.equal(result.full_tensor(), stepped(weights, gradients))
+        result = stepped(*(distribute_tensor(x, *place) for x in (weights, gradients)), kind)
+        assert torch.equal(result.full_tensor(), stepped(weights, gradients, kind))
     halves = DTensor.from_local(gradients / 2, mesh, [Partial()])
     result = stepped(distribute_tensor(weights, mesh, [Replicate()]), halves)
     assert torch.equal(result.full_tensor(), stepped(weights, gradients))
@@ -94,14 +142,17 @@ def check_fsdp_over_tensor_parallelism():
     parallelize_module(net, mesh["tensor"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
     for weights in fully_shard(net, mesh=mesh["data"]).parameters():
         weights = weights.detach()
-        expected = stepped(weights.full_tensor(), weights.full_tensor())
-        assert torch.equal(stepped(weights, weights).full_tensor(), expected)
+        for kind in KINDS:
+            expected = stepped(weights.full_tensor(), weights.full_tensor(), kind)
+            assert torch.equal(stepped(weights, weights, kind).full_tensor(), expected)
 
 
 def check_everything():
     mesh = init_device_mesh("cpu", (2,))
     check_ddp()
     check_fsdp(mesh)
+    check_states_of_other_shardings_and_kinds(mesh)
+    check_whole_blocks_stay_apart(mesh)
     check_placements(mesh)
     check_fsdp_over_tensor_parallelism()
 

@@ -3,15 +3,23 @@
 import copy
 import functools
 import io
+import itertools
 import pickle
+import signal
+import sys
 
 import pytest
 import torch
 
-from lowbit.torch_backend.optim import SGD, AdamW
+from lowbit.torch_backend.optim import SGD, AdamW, stochastic
 from tests.torch_backend.common import noise
 
 KINDS = [AdamW, functools.partial(AdamW, amsgrad=True), SGD, functools.partial(SGD, momentum=0.9)]
+IN_BLOCKS = functools.partial(AdamW, state_bits=8)
+
+
+def wrapped_adam(parameters, lr=1e-3, seed=0):
+    return stochastic(torch.optim.Adam(parameters, lr), seed)
 
 
 def model(dtype=torch.bfloat16):
@@ -49,7 +57,7 @@ def saved_and_loaded(value):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", [*KINDS, IN_BLOCKS])
 def test_a_resumed_run_is_the_unbroken_one(kind, dtype):
     def start(seed):
         net = model(dtype)
@@ -174,13 +182,88 @@ def test_sparse_gradients_are_taken_as_dense():
     assert torch.equal(run(True), run(False))
 
 
-def test_a_parameter_that_is_listed_twice_steps_twice():
-    weight = torch.nn.Parameter(torch.ones(1000))
-    with pytest.warns(UserWarning, match="duplicate parameters"):
-        optimizer = SGD([weight, weight], 0.25, momentum=0.5)
-    weight.grad = torch.ones(1000)
-    optimizer.step()
-    assert (weight == 1 - 0.25 - 0.375).all()
+@pytest.mark.filterwarnings("ignore:.*duplicate parameters")
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("AdamW", {}), ("SGD", {}), ("SGD", {"momentum": 0.5, "dampening": 0.1, "weight_decay": 0.1})],
+)
+def test_a_parameter_that_is_listed_twice_is_treated_as_torch_treats_it(name, options):
+    def run(kind):
+        weight, other = torch.nn.Parameter(noise(1000)), torch.nn.Parameter(noise(7))
+        optimizer = kind([weight, other, weight], 0.25, **options)
+        for step in range(4):
+            weight.grad, other.grad = noise(1000) + step, noise(7)
+            optimizer.step()
+            if step == 2:
+                optimizer.load_state_dict(optimizer.state_dict())
+        return weight, other
+
+    theirs = getattr(torch.optim, name)
+    torch.testing.assert_close(run({"AdamW": AdamW, "SGD": SGD}[name]), run(theirs))
+    torch.testing.assert_close(run(lambda *a, **k: stochastic(theirs(*a, **k))), run(theirs))
+
+
+@pytest.mark.parametrize("kind", [*KINDS[::3], IN_BLOCKS, wrapped_adam])
+def test_ctrl_c_takes_effect_when_the_step_is_complete(kind):
+    """The signal comes before each of a sample of the lines that lowbit runs in a step."""
+
+    def interrupted(steps_before, line):
+        net, lines = model(), itertools.count()
+        net[2].weight.data = net[2].weight.data.T.contiguous().T  # It takes the slower way.
+        optimizer = kind(net.parameters(), lr=0.1)
+        train(net, optimizer, steps_before)
+        optimizer.zero_grad()
+        loss(net).backward()
+
+        def trace(frame, event, _):
+            if frame.f_globals.get("__name__", "").startswith("lowbit.torch_backend.optim"):
+                if event == "line" and next(lines) == line:
+                    signal.raise_signal(signal.SIGINT)
+                return trace
+
+        tracer, caught = sys.gettrace(), False
+        sys.settrace(trace)
+        try:
+            optimizer.step()
+        except KeyboardInterrupt:
+            caught = True
+        finally:
+            sys.settrace(tracer)
+        assert caught == (line is not None)
+        if torch.equal(net[0].weight, before[0].weight):
+            optimizer.step()
+        train(net, optimizer, 1)
+        return everything(net, optimizer), next(lines)
+
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        for steps_before in (0, 2):
+            before = model()
+            train(before, kind(before.parameters(), lr=0.1), steps_before)
+            expected, count = interrupted(steps_before, None)
+            for line in range(0, count, count // 12):
+                assert_identical(interrupted(steps_before, line)[0], expected)
+    finally:
+        signal.signal(signal.SIGINT, handler)
+
+
+def test_tensors_that_move_between_steps_are_followed():
+    def run(disturb):
+        net = model()
+        optimizer = AdamW(net.parameters(), lr=0.1)
+        train(net, optimizer, 2)
+        disturb(net[0].weight, optimizer.state[net[0].weight])
+        optimizer.step()
+        return everything(net, optimizer)
+
+    for disturb in [
+        lambda weight, _: setattr(weight, "data", weight.data.clone()),
+        lambda weight, _: setattr(weight, "grad", weight.grad.T.contiguous().T),
+        lambda weight, _: setattr(weight, "grad", weight.grad.to_sparse()),
+        lambda _, state: state.update(exp_avg=state["exp_avg"].clone()),
+        lambda _, state: setattr(state["exp_avg_sq"], "data", state["exp_avg_sq"].clone()),
+    ]:
+        assert_identical(run(disturb), run(lambda *_: None))
 
 
 def test_autograd_notices_the_write():
@@ -196,6 +279,9 @@ def test_autograd_notices_the_write():
     [
         ({"seed": -1}, "seed must be from"),
         ({"seed": None}, "seed must be an int"),
+        ({"state_bits": 4}, "state_bits must be 8, or None"),
+        ({"state_bits": 8.0}, "state_bits must be 8, or None"),
+        ({"state_bits": 8, "amsgrad": True}, "amsgrad=True can't have state_bits=8"),
         ({"lr": -1}, "learning rate"),
         ({"differentiable": True}, "differentiable=True is not supported"),
         ({"capturable": True}, "capturable=True is not supported"),
@@ -212,6 +298,7 @@ def test_bad_arguments(options, message):
         (lambda layer: layer.float(), "but its state is torch.bfloat16"),
         (lambda layer: layer.to(torch.float8_e4m3fn), "must be dense and bfloat16"),
         (lambda layer: layer.bias.untyped_storage().resize_(0), "storage has been cut"),
+        (lambda layer: layer.bias.grad.untyped_storage().resize_(2), "storage has been cut"),
         (lambda layer: setattr(layer.bias, "data", layer.bias.data[:2]), "but its gradient is"),
         (lambda layer: setattr(layer.bias, "data", layer.bias[:1].expand(5)), "share memory"),
     ],

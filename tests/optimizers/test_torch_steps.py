@@ -8,7 +8,7 @@ import torch
 
 from lowbit import _chunks, _native
 from lowbit.optimizers import _rounding
-from lowbit.torch_backend.optim import SGD, AdamW, _base
+from lowbit.torch_backend.optim import SGD, AdamW, _base, stochastic
 from tests.frameworks import FRAMEWORKS
 from tests.optimizers import reference
 from tests.optimizers.reference import problem
@@ -96,8 +96,8 @@ def test_strides_chunks_threads_and_flush_to_zero_change_nothing(isa, monkeypatc
 
 def test_known_answers(isa):
     """A change here breaks the exact resumption of every saved run."""
-    assert _base._step_key(0, 1) == 0xE46A8B6E93E22525
-    assert _base._step_key(SEED, 2**32 + 7) == 0x2962D8D5901B598F
+    assert _base.step_key(0, 1) == 0xE46A8B6E93E22525
+    assert _base.step_key(SEED, 2**32 + 7) == 0x2962D8D5901B598F
     weights = np.linspace(1, 2, 8).astype(reference.BF16)
     gradients = [np.linspace(-1, 3, 8).astype(reference.BF16) / n for n in (1, 2, 4)]
     gradients = [gradient.astype(reference.BF16) for gradient in gradients]
@@ -195,6 +195,19 @@ def test_moments_follow_float32_ones_over_a_long_run():
             optimizer.step()
         moments.append(optimizer.state[weight]["exp_avg_sq"].float())
     assert (moments[1] / moments[0]).mean().item() == pytest.approx(1, abs=0.01)
+
+
+@pytest.mark.parametrize("kind", [AdamW, lambda *a, **k: stochastic(torch.optim.AdamW(*a, **k))])
+def test_amsgrad_follows_float32(kind):
+    roots = []
+    for each, dtype in [(torch.optim.AdamW, torch.float32), (kind, torch.bfloat16)]:
+        weight, generator = torch.nn.Parameter(torch.zeros(256, dtype=dtype)), torch.Generator()
+        optimizer = each([weight], betas=(0.9, 0.99), amsgrad=True)
+        for _ in range(500):
+            weight.grad = (1 + torch.randn(256, generator=generator) / 9).bfloat16().to(dtype)
+            optimizer.step()
+        roots.append(optimizer.state[weight]["max_exp_avg_sq"].float().sqrt())
+    torch.testing.assert_close(*roots, rtol=1e-5, atol=0)
 
 
 @pytest.mark.gpu

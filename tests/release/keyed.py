@@ -98,7 +98,9 @@ def torch_steps(name, dtype, start=0, **options):
             p.grad = framework.array(gradients(tuple(p.shape), dtype, step))
         optimizer.step()
     states = [sorted(optimizer.state[p].items()) for p in params]
-    moments = [x for state in states for key, x in state if key != "step"]
+    # The first release rounded AMSGrad's second moments, which made their maximum too large.
+    left_out = ("step", "exp_avg_sq", "max_exp_avg_sq") if options.get("amsgrad") else ("step",)
+    moments = [x for state in states for key, x in state if key not in left_out]
     return digest(map(framework.numpy, [*params, *moments]))
 
 

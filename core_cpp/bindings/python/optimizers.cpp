@@ -8,33 +8,54 @@
 namespace lowbit {
 namespace {
 
-// `numbers` are the rule's fields, and `arrays` the addresses of the weights, the gradients and the
-// moments. `place` is the key, the first element's index, and the fields of ShardRows.
+// `Task` in lowbit/optimizers/_ops.py.
+struct StepTask {
+  uint64_t dtype, gradient_dtype, count, row, index, length, stride;
+  uint64_t weights, moments[kMostMoments], scales[2];
+};
+
+Shard shard_of(const StepTask& task, uintptr_t gradients, uint64_t key, const Encoding& float16) {
+  const auto at = [](uint64_t address) { return reinterpret_cast<uint8_t*>(address); };
+  const Parameter parameter{static_cast<Dtype>(task.dtype),
+                            static_cast<Dtype>(task.gradient_dtype),
+                            &float16,
+                            at(task.weights),
+                            at(gradients),
+                            at(task.weights),
+                            {at(task.moments[0]), at(task.moments[1]), at(task.moments[2])},
+                            task.count,
+                            {key, task.index},
+                            {at(task.scales[0]), at(task.scales[1])},
+                            task.row,
+                            0};
+  return {parameter, task.length, task.stride};
+}
+
+// `numbers` are the rule's fields. `tasks` holds a StepTask for each address in `gradients`.
 template <class Rule>
-void run_step(const std::array<float, sizeof(Rule) / sizeof(float)>& numbers, int32_t dtype,
-              int32_t gradient_dtype, const Conversion& to_float16,
-              const std::vector<uintptr_t>& arrays, size_t count,
-              const std::array<uint64_t, 4>& place, const Threads& threads) {
+void run_steps(const std::array<float, sizeof(Rule) / sizeof(float)>& numbers, uint64_t key,
+               const Conversion& to_float16, const std::string& tasks,
+               const std::vector<uintptr_t>& gradients, const Threads& threads) {
+  if (tasks.size() != gradients.size() * sizeof(StepTask)) {
+    throw std::invalid_argument("each of the gradients needs one task");
+  }
   Rule rule;
   std::memcpy(&rule, numbers.data(), sizeof rule);
-  const auto at = [&](size_t i) {
-    return i < arrays.size() ? reinterpret_cast<void*>(arrays[i]) : nullptr;
-  };
-  const Parameter parameter{Dtype{dtype},
-                            Dtype{gradient_dtype},
-                            &to_float16.encoding,
-                            at(0),
-                            at(1),
-                            {at(2), at(3), at(4)},
-                            count,
-                            {place[0], place[1]}};
-  const WithoutGil released(count);
-  step(rule, parameter, {place[2], place[3]}, threads.parallel_for);
+  std::vector<Shard> shards(gradients.size());
+  int64_t elements = 0;
+  for (size_t i = 0; i < shards.size(); ++i) {
+    StepTask task;
+    std::memcpy(&task, tasks.data() + i * sizeof task, sizeof task);
+    shards[i] = shard_of(task, gradients[i], key, to_float16.encoding);
+    elements += task.count;
+  }
+  const WithoutGil released(elements);
+  step(rule, shards, threads.parallel_for);
 }
 
 const Bindings kOptimizersBindings([](py::module_& module) {
-  module.def("adam_step", run_step<AdamRule>);
-  module.def("sgd_step", run_step<SgdRule>);
+  module.def("adam_steps", run_steps<AdamRule>);
+  module.def("sgd_steps", run_steps<SgdRule>);
 });
 
 }  // namespace

@@ -2,45 +2,68 @@
 #include "kernels/optimizers/kernels.h"
 
 #include "kernels/optimizers/update.h"
+#include "kernels/optimizers/update_blocks.h"
 
 namespace lowbit::LOWBIT_ISA {
 namespace {
 
 struct Adam : AdamRule {
+  static constexpr bool kGivesSteps = false;
+
   template <size_t kMoments>
-  LOWBIT_INLINE void apply(F32& weights, F32 gradients, F32* moments) const {
+  LOWBIT_INLINE F32 apply(F32 weights, F32 gradients, F32* moments) const {
     gradients *= gradient_factor;
     const F32 first = moments[0] = moments[0] * beta1 + gradients * rest1;
     F32 second = moments[1] = moments[1] * beta2 + gradients * rest2 * gradients;
     if constexpr (kMoments == 3) {  // As integers, so that NaN is the largest.
       second = moments[2] = (F32)max((U32)second, (U32)moments[2]);
     }
-    weights = weights * kept - first * step_size / (square_root(second) * root_correction + eps);
+    return weights * kept - first * step_size / (square_root(second) * root_correction + eps);
   }
 };
 
 struct Sgd : SgdRule {
+  static constexpr bool kGivesSteps = false;
+
   template <size_t kMoments>
-  LOWBIT_INLINE void apply(F32& weights, F32 gradients, F32* moments) const {
+  LOWBIT_INLINE F32 apply(F32 weights, F32 gradients, F32* moments) const {
     gradients *= gradient_factor;
     if (weight_decay != 0) gradients += weights * weight_decay;
     if constexpr (kMoments == 1) {
       moments[0] = moments[0] * momentum + gradients * rest;
       gradients = look_ahead != 0 ? gradients + moments[0] * look_ahead : moments[0];
     }
-    weights -= gradients * step_size;
+    return weights - gradients * step_size;
   }
 };
 
-void adam(const AdamRule& rule, const Parameter& parameter) {
-  parameter.moments[2] ? update<3>(Adam{rule}, parameter) : update<2>(Adam{rule}, parameter);
+struct OptaxAdam : OptaxAdamRule {
+  static constexpr bool kGivesSteps = true;
+
+  template <size_t kMoments>
+  LOWBIT_INLINE F32 apply(F32 weights, F32 gradients, F32* moments) const {
+    const F32 first = moments[0] = moments[0] * beta1 + gradients * rest1;
+    const F32 second = moments[1] = moments[1] * beta2 + gradients * gradients * rest2;
+    const F32 root = square_root(second * of_second + eps_root) + eps;
+    const F32 direction = (first * of_first + gradients * of_gradient) / root;
+    return (direction + weights * weight_decay) * step_size;
+  }
+};
+
+void adam(const AdamRule& rule, const Parameter& p) {
+  if (p.scales[0]) return update_blocks(Adam{rule}, p);
+  p.moments[2] ? update<3>(Adam{rule}, p) : update<2>(Adam{rule}, p);
 }
 
-void sgd(const SgdRule& rule, const Parameter& parameter) {
-  parameter.moments[0] ? update<1>(Sgd{rule}, parameter) : update<0>(Sgd{rule}, parameter);
+void sgd(const SgdRule& rule, const Parameter& p) {
+  p.moments[0] ? update<1>(Sgd{rule}, p) : update<0>(Sgd{rule}, p);
 }
 
-constexpr OptimizerKernels kOptimizers = {adam, sgd};
+void optax_adam(const OptaxAdamRule& rule, const Parameter& p) {
+  p.scales[0] ? update_blocks(OptaxAdam{rule}, p) : update<2>(OptaxAdam{rule}, p);
+}
+
+constexpr OptimizerKernels kOptimizers = {adam, sgd, optax_adam};
 
 }  // namespace
 }  // namespace lowbit::LOWBIT_ISA

@@ -1,42 +1,66 @@
-"""What AdamW and SGD share: the walk over the parameters, the seed, and saving and loading."""
+"""What AdamW and SGD share: the walk over the parameters, and the seed.
+
+A step first checks every parameter and lists the work, and only then writes. A model may have
+thousands of small parameters, whose checks would cost more than their arithmetic. So neighbours go
+to the core in one call, and one that lies where it did at the last step is not checked again.
+"""
 
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
-from typing import Any, Callable
+from dataclasses import dataclass, field
+from typing import Any, Callable, NamedTuple
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from lowbit import _interrupts
+from lowbit import _interrupts, _native
 from lowbit._arguments import as_uint64
 from lowbit.optimizers import _rounding
+from lowbit.optimizers._ops import run_tasks
 from lowbit.optimizers._rules import Rule
 from lowbit.torch_backend import _internals
-from lowbit.torch_backend.optim import _update
+from lowbit.torch_backend._kernels import HOST
+from lowbit.torch_backend.optim import _moments, _update
+from lowbit.torch_backend.optim._moments import State
+from lowbit.torch_backend.optim._saving import KeepsDtypes
 
-_STEP = torch.float64  # torch's optimizers can load it, and unlike float32 it counts past 2**24.
-_State = dict[str, Any]
+
+class _Checked(NamedTuple):
+    """A parameter that the core took as it was."""
+
+    mark: list[object]
+    task: bytes
 
 
 @dataclass
-class _Uncast:
-    """A parameter's saved state, hidden from torch, which would cast it to the weights' dtype."""
+class _Work:
+    """Neighbours with one rule: any number for the core, or one that has a function of its own."""
 
-    state: _State
+    rule: Rule
+    key: int
+    function: Callable[[], object] | None = None
+    tasks: list[bytes] = field(default_factory=list)
+    gradients: list[int] = field(default_factory=list)
+    parameters: list[Tensor] = field(default_factory=list)
+    states: list[State] = field(default_factory=list)
+
+    def run(self) -> None:
+        if self.function is None:
+            run_tasks(HOST, self.rule, self.key, self.tasks, self.gradients)
+        else:
+            self.function()
 
 
-class StochasticOptimizer(torch.optim.Optimizer):
+class StochasticOptimizer(KeepsDtypes):
     _MOMENTS: tuple[str, ...]
-    # A GradScaler then sets `grad_scale` and `found_inf`, and doesn't refuse float16 gradients.
-    _step_supports_amp_scaling = True
 
-    def _moment_names(self, group: _State) -> tuple[str, ...]:
+    def _state_names(self, group: State) -> tuple[str, ...]:
+        """Those of the tensors that a step takes. It refuses a group that makes no sense."""
         raise NotImplementedError
 
-    def _rule(self, group: _State, factor: float, step: int, new: bool) -> Rule:
-        """`factor` multiplies the gradients. `new` tells that the moments are yet to be made."""
+    def _rule(self, group: State, factor: float, step: int, new: bool) -> Rule:
+        """`factor` multiplies the gradients. `new` tells that the moments were yet to be made."""
         raise NotImplementedError
 
     def _set_default_seed(self, seed: int) -> None:
@@ -44,12 +68,16 @@ class StochasticOptimizer(torch.optim.Optimizer):
         for group in self.param_groups:
             group["seed"] = as_uint64("seed", group.get("seed", seed))
 
-    def state_dict(self) -> _State:
-        """torch's, with NumPy's numbers as Python's: `torch.load` refuses those."""
-        saved = super().state_dict()
-        for group in saved["param_groups"]:
-            group.update({name: as_python(value) for name, value in group.items()})
-        return saved
+    def _loaded_group(self, saved: State, own: State) -> State:
+        group = {"seed": own["seed"], **saved}
+        if own.get("state_bits") and not saved.get("state_bits"):
+            group["state_bits"] = own["state_bits"]
+        self._state_names(group)
+        return group
+
+    def _loaded_state(self, saved: State, group: State, parameter: Tensor) -> State:
+        names = self._state_names(group)
+        return _moments.loaded(saved, names, self._MOMENTS, parameter)
 
     @torch.compiler.disable
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -64,112 +92,111 @@ class StochasticOptimizer(torch.optim.Optimizer):
         if getattr(self, "found_inf", False):
             return loss
         with _interrupts.held(), torch.no_grad():
-            updates, parameters, counters = self._checked_updates(), [], []
+            new_states: dict[int, State] = {}
+            parameters: list[Tensor] = []
+            states: list[State] = []
             try:
-                for update, parameter, state, is_new in updates:
-                    update()
-                    parameters.append(parameter)
-                    counters.append(state["step"])
-                    if is_new:
-                        self.state[parameter].update(state)
-            finally:  # If one fails, as for want of memory, those before it are counted.
-                if counters:
-                    torch.autograd.graph.increment_version(parameters)
-                    _internals.add_to_each(counters, _step_tensor(1), alpha=1)
+                for work in self._listed_work(new_states):
+                    work.run()
+                    parameters += work.parameters
+                    states += work.states
+            finally:  # If some fails, as for want of memory, that before it is counted.
+                self._count(parameters, states, new_states)
         return loss
 
-    def _checked_updates(self) -> list[tuple[Callable[[], object], torch.Tensor, _State, bool]]:
-        """Each with its parameter, its state, and whether that is yet to be kept."""
+    def _count(self, parameters: list[Tensor], states: list[State], new: dict[int, State]) -> None:
+        if not parameters:
+            return
+        torch.autograd.graph.increment_version(parameters)
+        counters = [state["step"] for state in states]
+        _internals.add_to_each(counters, _moments.step_tensor(1), alpha=1)
+        for parameter in parameters if new else ():
+            if id(parameter) in new:
+                self.state[parameter].clear()
+                self.state[parameter].update(new[id(parameter)])
+
+    def _listed_work(self, new_states: dict[int, State]) -> list[_Work]:
+        """Fills `new_states` with those that are to be kept after the step, by parameter's id."""
         loss_scale = getattr(self, "grad_scale", None)
         unscale = 1.0 if loss_scale is None else 1 / float(loss_scale)
-        updates, number = [], -1
-        new_states: dict[int, _State] = {}
+        checked: dict[int, _Checked] = vars(self).setdefault("_checked", {})
+        if not _native.enabled:
+            checked.clear()
+        listed: list[_Work] = []
+        steps: dict[int, float] = {}  # A parameter that is listed twice takes two, as in torch.
+        number = -1
         for group in self.param_groups:
-            seed, names = as_uint64("seed", group["seed"]), self._moment_names(group)
+            seed, names = as_uint64("seed", group["seed"]), self._state_names(group)
             factor = -unscale if group["maximize"] else unscale
-            rules: dict[tuple[float, bool], tuple[Rule, int]] = {}
+            open_to = None  # The kind of parameter that the last work has room for.
             for parameter in group["params"]:
                 number += 1
                 gradient = parameter.grad
                 if gradient is None:
                     continue
-                state = new_states.get(id(parameter)) or self.state.get(parameter, {})
-                added = _missing_state(parameter, state, names)
-                if added:
-                    state = new_states[id(parameter)] = {**state, **added}
-                kind = state["step"].item(), bool(added and names) and names[0] in added
-                if kind not in rules:
-                    step = int(kind[0]) + 1
-                    rules[kind] = self._rule(group, factor, step, kind[1]), _step_key(seed, step)
-                tensors = [parameter, gradient, *map(state.__getitem__, names)]
-                update = _update.prepare(*rules[kind], tensors, number)
-                updates.append((update, parameter, state, bool(added)))
-        return updates
-
-    def load_state_dict(self, state_dict: _State) -> None:
-        """Loads a copy of this optimizer's state, or of that of its counterpart in torch."""
-        last_hook = self.register_load_state_dict_pre_hook(lambda _, saved: self._protected(saved))
-        try:
-            super().load_state_dict(state_dict)
-        finally:
-            last_hook.remove()
-
-    def _protected(self, state_dict: _State) -> _State:
-        groups, states = [*state_dict["param_groups"]], {**state_dict["state"]}
-        for index, (saved, group) in enumerate(zip(groups, self.param_groups)):
-            groups[index] = {"seed": group["seed"], **saved}
-            for name, parameter in zip(saved["params"], group["params"]):
-                if states.get(name):
-                    states[name] = _Uncast(self._copied(states[name], parameter))
-        return {**state_dict, "param_groups": groups, "state": states}
-
-    def _copied(self, saved: _State, parameter: torch.Tensor) -> _State:
-        state = {**saved, "step": _step_tensor(float(saved.get("step", 0)))}
-        dtype, layout = _update.moment_dtype(parameter), torch.contiguous_format
-        for name in self._MOMENTS:
-            if state.get(name) is not None:
-                moment = state[name].detach()
-                state[name] = moment.to(parameter.device, dtype, copy=True, memory_format=layout)
-        return state
-
-    def __setstate__(self, state: _State) -> None:
-        states = state["state"]
-        states.update({key: v.state for key, v in states.items() if isinstance(v, _Uncast)})
-        super().__setstate__(state)
+                state, known, is_new = self.state.get(parameter, {}), checked.get(number), False
+                task: bytes | None
+                if known is not None and known.mark == _mark(parameter, gradient, state, names):
+                    task = known.task
+                else:
+                    is_new = bool(names) and state.get(names[0]) is None
+                    state, tensors = _checked(number, parameter, state, names, new_states)
+                    checked.pop(number, None)
+                    task = _update.task_for(number, tensors)
+                    if task is not None and (mark := _mark(parameter, gradient, state, names)):
+                        checked[number] = _Checked(mark, task)
+                step = steps[id(parameter)] = (steps.get(id(parameter)) or state["step"].item()) + 1
+                if task is None or open_to != (step, is_new):
+                    work = _Work(self._rule(group, factor, int(step), is_new), step_key(seed, step))
+                    listed.append(work)
+                    open_to = None if task is None else (step, is_new)
+                if task is None:
+                    work.function = _update.prepare(work.rule, work.key, tensors, number)
+                else:
+                    work.tasks.append(task)
+                    work.gradients.append(gradient.data_ptr())
+                work.parameters.append(parameter)
+                work.states.append(state)
+        return listed
 
 
-def as_python(value: Any) -> Any:
-    if type(value) is tuple:
-        return tuple(map(as_python, value))
-    return value.item() if isinstance(value, np.generic) else value
+def _checked(
+    number: int, parameter: Tensor, state: State, names: tuple[str, ...], new: dict[int, State]
+) -> tuple[State, list[Tensor]]:
+    """The complete state, and the tensors that a step takes."""
+    assert parameter.grad is not None
+    _update.check_parameter(number, parameter, parameter.grad)
+    complete = new.get(id(parameter)) or _moments.completed(state, names, parameter)
+    if complete is not state:
+        new[id(parameter)] = complete
+    moments = [complete[name] for name in names]
+    _update.check_state(number, parameter, names, *moments)
+    return complete, [parameter, parameter.grad, *moments]
 
 
-def refuse_unsupported(**options: bool) -> None:
-    for name, value in options.items():
-        if value:
-            raise ValueError(
-                f"{name}=True is not supported, as the step runs outside autograd and CUDA "
-                "graphs: leave it out, or use torch's optimizer"
-            )
-
-
-def _missing_state(parameter: torch.Tensor, state: _State, names: tuple[str, ...]) -> _State:
-    added = {} if "step" in state else {"step": _step_tensor(0)}
-    for name in names:
-        if state.get(name) is None:
-            added[name] = torch.zeros_like(
-                parameter,
-                dtype=_update.moment_dtype(parameter),
-                memory_format=torch.contiguous_format,
-            )
-    return added
-
-
-def _step_tensor(step: float) -> torch.Tensor:
-    return torch.tensor(step, dtype=_STEP, device="cpu")
+def _mark(
+    parameter: Tensor, gradient: Tensor, state: State, names: tuple[str, ...]
+) -> list[object] | None:
+    """What must be as it was for a task to hold. A new gradient may lie anywhere."""
+    try:
+        if gradient.untyped_storage().nbytes() < gradient.nbytes + (
+            gradient.storage_offset() * gradient.itemsize
+        ):
+            return None
+        mark = [
+            parameter.data_ptr(), parameter.shape, parameter.dtype, parameter.is_contiguous(),
+            type(gradient), gradient.shape, gradient.dtype, gradient.is_contiguous(),
+            gradient.is_cpu, gradient.is_neg(), "step" in state,
+        ]  # fmt: skip
+        for name in names:
+            moment = state[name]
+            mark += moment.data_ptr(), moment.nbytes
+    except (AttributeError, KeyError, RuntimeError):  # A moment is gone, or a tensor is sparse.
+        return None
+    return mark
 
 
 @functools.lru_cache(maxsize=64)
-def _step_key(seed: int, step: int) -> int:
-    high, low = _rounding.step_key(divmod(seed, 2**32), divmod(step, 2**32))
+def step_key(seed: int, step: float) -> int:
+    high, low = _rounding.step_key(divmod(seed, 2**32), divmod(int(step), 2**32))
     return (high % 2**32) << 32 | low % 2**32
