@@ -117,8 +117,8 @@ def main():
         [against_a_copy(dtype, scheme) for dtype in dtypes for scheme in SCHEMES],
     )
     print_table(
-        f'bfloat16 {SHAPE}, one thread: the time of "mse" over the default rule\'s (at most 10), and '
-        "the speed for a transposed matrix over a contiguous one's (target 0.5)",
+        f'bfloat16 {SHAPE}, one thread: the time of "mse" over the default rule\'s (at most 10), '
+        "and the speed for a transposed matrix over a contiguous one's (target 0.5)",
         ["scheme", "mse", "transposed", "transposed, stochastic"],
         list(map(corners, SCHEMES)),
     )

@@ -3,8 +3,8 @@
 
 #include <algorithm>
 #include <cstdlib>
-#include <memory>
 
+#include "aligned_buffer.h"
 #include "arrays.h"
 #include "strided_copy.h"
 
@@ -14,7 +14,6 @@ constexpr int64_t kDenseTile = 1 << 14;  // Elements in a tile that needs no cop
 constexpr int64_t kTileBytes = 1 << 18;  // The buffers that strided tiles are copied through.
 constexpr int64_t kTileColumns = 1024;   // The width of a tile that spans several rows.
 constexpr int64_t kShortRow = 256;
-constexpr int64_t kLine = 64;  // Bytes in a cache line.
 
 inline int64_t divide_up(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
@@ -67,8 +66,8 @@ class Tiles {
   }
 
   void convert(int64_t begin, int64_t end) const {
-    const Buffer in_buffer(gather_ ? height_ * pitch(width_, in_size_) : 0);
-    const Buffer out_buffer(scatter_ ? height_ * pitch(width_, out_size_) : 0);
+    const AlignedBuffer in_buffer(gather_ ? height_ * pitch(width_, in_size_) : 0);
+    const AlignedBuffer out_buffer(scatter_ ? height_ * pitch(width_, out_size_) : 0);
     while (begin < end) {
       Place place = origin_;
       int64_t rest = begin / across_ / down_;
@@ -106,16 +105,6 @@ class Tiles {
     return std::min(std::abs(axis.in_stride ? axis.in_stride : axis.out_stride),
                     std::abs(axis.out_stride));
   }
-
-  struct Buffer {
-    std::unique_ptr<char[]> memory;
-    char* data;  // At the start of a cache line.
-
-    explicit Buffer(int64_t bytes)
-        : memory(bytes > 0 ? new char[bytes + kLine] : nullptr),
-          data(bytes > 0 ? memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % kLine
-                         : nullptr) {}
-  };
 
   // From one row of a buffer to the next. Long rows are padded, or all would share a cache set.
   static int64_t pitch(int64_t columns, int64_t size) {

@@ -44,11 +44,10 @@ LOWBIT_INLINE F32 load_floats(const typename F::Bits* from) {
 struct EvenAndOdd {
   F32 even, odd;
 
-  static LOWBIT_INLINE EvenAndOdd of(U16 both) {
-    return {(F32)((U32)both << 16), (F32)((U32)both & 0xFFFF0000)};
+  static LOWBIT_INLINE EvenAndOdd load_from(const uint16_t* from) {
+    const U32 both = (U32)load<U16>(from);
+    return {(F32)(both << 16), (F32)(both & 0xFFFF0000)};
   }
-
-  static LOWBIT_INLINE EvenAndOdd load_from(const uint16_t* from) { return of(load<U16>(from)); }
 
   // The floats, truncated to bfloat16, and what that leaves out.
   LOWBIT_INLINE U16 high_halves() const { return joined((U32)even >> 16, (U32)odd); }

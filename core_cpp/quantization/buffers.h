@@ -33,13 +33,6 @@ inline void decode_scales(const Plan& plan, const void* stored, size_t count, fl
   std::memcpy(scales, stored, count * sizeof(float));
 }
 
-// The float32 bits of a run's largest magnitude.
-inline uint32_t largest_in(Dtype dtype, const void* in, int64_t count) {
-  Padded<uint32_t, 1> largest{};
-  kernels<QuantizationKernels>().measure(dtype, in, count, count, count, largest.items);
-  return largest.items[0];
-}
-
 // Copies rows of `length` bytes between padded buffers, and puts 8 zeros after each.
 inline void respace(const uint8_t* from, int64_t from_pitch, uint8_t* to, int64_t to_pitch,
                     int64_t length, int64_t rows) {

@@ -2,11 +2,10 @@
 
 #include <atomic>
 #include <cmath>
-#include <memory>
 
 #include "pages.h"
+#include "quantization/panels.h"
 #include "quantization/search.h"
-#include "strided_copy.h"
 
 namespace lowbit {
 namespace {
@@ -80,7 +79,7 @@ class Quantizer {
   Quantizer(const Plan& plan, const Grid& grid, const void* in, const Stream* streams,
             const Parts& out, const Whole& whole)
       : plan_(plan),
-        tiling_(plan, grid, whole.distance == 0),
+        tiling_(plan, grid),
         grid_(tiling_.grid()),
         in_(in),
         streams_(streams),
@@ -96,10 +95,6 @@ class Quantizer {
 
   const void* input(int64_t element) const {
     return bytes_at(in_, element * size_of(plan_.floats));
-  }
-
-  uint64_t index_in_whole(uint64_t index) const {
-    return whole_.distance ? index / whole_.run * whole_.distance + index % whole_.run : index;
   }
 
   void measure(const Tile& tile, uint32_t* maxima) const {
@@ -149,8 +144,6 @@ class Quantizer {
         kernels_.make_divisors(divisors.items, tile.blocks, global_scale, reciprocal);
 
     const Conversion& elements = plan_.encode_elements;
-    const Stream stream = elements.reads_stream() ? streams_[tile.example] : Stream{};
-    const int64_t origin = tile.example * grid_.matrices * grid_.rows * grid_.columns;
     tiling_.for_each_piece(tile, divisors.items, [&](const Piece& piece) {
       alignas(64) uint32_t quotients[kScaledPiece];
       Codes unpacked;
@@ -159,10 +152,25 @@ class Quantizer {
                       {input(piece.element), quotients, piece.count, false}, piece.scales,
                       reciprocal);
       if (!finite) clear_spoilt_blocks(piece, size_of(elements.source), quotients);
-      elements({quotients, plan_.bits() < 8 ? unpacked.items : codes, piece.count, false},
-               {stream.key, stream.index + index_in_whole(piece.element - origin)});
+      round(tile.example, piece, quotients, plan_.bits() < 8 ? unpacked.items : codes);
       if (plan_.bits() < 8) pack(unpacked, piece, codes);
     });
+  }
+
+  void round(int64_t example, const Piece& piece, const void* quotients, void* codes) const {
+    const Conversion& elements = plan_.encode_elements;
+    if (!elements.reads_stream()) return elements({quotients, codes, piece.count, false}, {});
+    const int64_t per_example = grid_.elements() / grid_.examples;
+    const int64_t first = piece.element - example * per_example;
+    const int64_t run = whole_.distance ? whole_.run : per_example;
+    for (size_t at = 0, count; at < piece.count; at += count) {
+      const uint64_t index = first + at;
+      count = std::min<size_t>(piece.count - at, run - index % run);
+      elements({bytes_at(quotients, at * size_of(elements.source)),
+                bytes_at(codes, at * size_of(elements.result)), count, false},
+               {streams_[example].key,
+                streams_[example].index + index / run * whole_.distance + index % run});
+    }
   }
 
   void pack(Codes& codes, const Piece& piece, uint8_t* stream) const {
@@ -191,45 +199,6 @@ class Quantizer {
   const Whole& whole_;
 };
 
-// Copies a panel of whole rows at a time into a buffer that stays in the caches, and quantizes
-// that.
-void quantize_transposed(const Plan& plan, const Grid& grid, const void* in, const Stream* streams,
-                         const Parts& out, const ParallelFor& threads) {
-  constexpr int64_t kPanelBytes = 1 << 19, kLeastRunBytes = 256, kLine = 64;
-  const int64_t size = size_of(plan.floats), side = std::max<int64_t>(grid.block_rows, 1);
-  const int64_t lines = std::max(kPanelBytes / grid.columns, kLeastRunBytes) / kLine;
-  const int64_t height = std::min((lines * kLine / size + side - 1) / side * side, grid.rows);
-  const int64_t down = (grid.rows - 1) / height + 1, count = grid.examples * grid.matrices * down;
-  const ParallelFor here = [](int64_t all, int64_t, const Work& work) { work(0, all); };
-
-  share_out(threads, count, grid.elements(), [&](int64_t begin, int64_t end) {
-    const std::unique_ptr<char[]> memory(new char[height * grid.columns * size + kLine]);
-    char* buffer = memory.get() + -reinterpret_cast<uintptr_t>(memory.get()) % kLine;
-    for (int64_t number = begin; number < end; ++number) {
-      const int64_t matrix = number / down, example = matrix / grid.matrices;
-      const int64_t row = number % down * height, rows = std::min(height, grid.rows - row);
-      const char* from =
-          static_cast<const char*>(in) + (matrix * grid.rows * grid.columns + row) * size;
-      if (!kernels<QuantizationKernels>().transpose(size, from, grid.rows, grid.columns, rows,
-                                                    buffer)) {
-        strided_copy(size, from, {size, grid.rows * size}, buffer, {grid.columns * size, size},
-                     rows, grid.columns);
-      }
-      const Grid panel{
-          1, 1, rows, grid.columns, std::min(grid.block_rows, rows), grid.block_columns};
-      const int64_t block =
-          grid.one_block() ? example : (matrix * grid.bands() + row / side) * grid.blocks_across();
-      const Parts parts{
-          bytes_at(out.codes, (matrix * grid.rows + row) * plan.code_bytes(grid.columns)),
-          bytes_at(out.scales, block * plan.scale_bytes()),
-          plan.rule.has_global_scale ? bytes_at(out.global_scales, example * 4) : nullptr};
-      Stream stream = plan.encode_elements.reads_stream() ? streams[example] : Stream{};
-      stream.index += (matrix % grid.matrices * grid.rows + row) * grid.columns;
-      Quantizer(plan, panel, buffer, &stream, parts, {}).run(here);
-    }
-  });
-}
-
 }  // namespace
 
 std::vector<uint32_t> find_peaks(const Plan& plan, const Grid& grid, const void* in,
@@ -238,7 +207,10 @@ std::vector<uint32_t> find_peaks(const Plan& plan, const Grid& grid, const void*
   std::vector<std::atomic<uint32_t>> peaks(grid.examples);
   Tiling(plan, flat).for_each_tile(threads, [&](const Tile& tile) {
     const void* run = bytes_at(in, (tile.row * flat.columns + tile.column) * size_of(plan.floats));
-    uint32_t largest = largest_in(plan.floats, run, tile.columns);
+    Padded<uint32_t, 1> all{};
+    kernels<QuantizationKernels>().measure(plan.floats, run, tile.columns, tile.columns,
+                                           tile.columns, all.items);
+    uint32_t largest = all.items[0];
     if (largest >= kInfBits && plan.rule.has_global_scale) {
       largest = largest_finite_in(plan.floats, run, tile.columns);
     }
@@ -258,8 +230,13 @@ void quantize(const Plan& plan, const Grid& grid, const void* in, const Stream* 
     store_scales_of_examples(plan, grid, in, whole.largest ? whole.largest : found.data(), out,
                              threads);
   }
-  if (transposed) return quantize_transposed(plan, grid, in, streams, out, threads);
-  Quantizer(plan, grid, in, streams, out, whole).run(threads);
+  if (!transposed) return Quantizer(plan, grid, in, streams, out, whole).run(threads);
+  const ParallelFor here = [](int64_t count, int64_t, const Work& work) { work(0, count); };
+  const auto of_panel = [&](Grid panel, const void* floats, Stream stream, Parts parts,
+                            Whole runs) {
+    Quantizer(plan, panel, floats, &stream, parts, runs).run(here);
+  };
+  Panels(plan, grid, in, streams, out, of_panel).run(threads);
 }
 
 }  // namespace lowbit

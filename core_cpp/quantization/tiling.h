@@ -49,8 +49,7 @@ void share_out(const ParallelFor& threads, int64_t count, int64_t elements, cons
 
 class Tiling {
  public:
-  Tiling(const Plan& plan, const Grid& grid, bool may_join_rows = true)
-      : plan_(plan), grid_(may_join_rows ? joined(plan, grid) : grid) {
+  Tiling(const Plan& plan, const Grid& grid) : plan_(plan), grid_(joined(plan, grid)) {
     const int64_t side = grid_.one_block() ? 1 : grid_.block_columns;
     const int64_t unit = std::lcm(side, plan.bits() < 8 ? 8 : 1);
     int64_t wanted = kScaledTile;
@@ -59,7 +58,7 @@ class Tiling {
     }
     width_ = std::max(unit, wanted - wanted % unit);
     height_ = std::max<int64_t>(grid_.block_rows, 1);
-    if (may_join_rows && grid_.rows > 1 && grid_.columns <= std::min(width_, kScaledPiece / 2)) {
+    if (grid_.rows > 1 && grid_.columns <= std::min(width_, kScaledPiece / 2)) {
       const int64_t bands = std::min(int64_t{kScaledTile} / (height_ * grid_.columns),
                                      kMostBlocks / grid_.blocks_across());
       height_ *= std::max<int64_t>(bands, 1);
@@ -71,6 +70,11 @@ class Tiling {
 
   const Grid& grid() const { return grid_; }
   int64_t piece_rows() const { return piece_rows_; }
+
+  // Whether the kernels do better with a copy of the scale for each element.
+  bool has_short_blocks() const {
+    return grid_.block_columns > 1 && grid_.block_columns < 32 && grid_.block_columns != 16;
+  }
 
   // The length of a row, with as many more codes as fill its last byte exactly.
   int64_t padded_columns() const {
@@ -92,14 +96,13 @@ class Tiling {
   void for_each_piece(const Tile& tile, const float* scales, const Body& body) const {
     const int64_t length = grid_.one_block() ? kScaledTile : grid_.block_columns;
     const int64_t row_bytes = plan_.code_bytes(grid_.columns);
-    const bool is_short = length > 1 && length < 32 && length != 16;
     Padded<float, kScaledPiece> each;
     for (int64_t done = 0; done < tile.rows; done += piece_rows_) {
       const int64_t row = tile.row + done, rows = std::min(piece_rows_, tile.rows - done);
       for (int64_t at = 0; at < tile.columns; at += kScaledPiece) {
         const int64_t column = tile.column + at, count = std::min(kScaledPiece, tile.columns - at);
         BlockScales blocks{scales + at / length, size_t(length), size_t(at % length)};
-        if (!grid_.one_block() && (piece_rows_ > 1 || is_short)) {
+        if (!grid_.one_block() && (piece_rows_ > 1 || has_short_blocks())) {
           spread(blocks, done, rows, count, each.items);
           blocks = {each.items, 1, 0};
         }

@@ -82,7 +82,9 @@ def test_random_schemes_and_shapes_give_the_portable_bytes(use_isa, sample):
         if rng.integers(8) == 0 and not scheme.global_scale:
             scheme = Scheme(scheme.element, None, scheme.scale)
         narrow_shape = (pick(1, 3), rng.integers(1, 400), rng.integers(1, pick(10, 70)))
-        shape = pick((2, 4, 48), (5, 257), (2, 4112), (2, 9001), (7, 2047), *[narrow_shape] * 4)
+        shape = pick(
+            (2, 4, 48), (5, 257), (2, 4112), (2, 9001), (7, 2047), (40, 2600), *[narrow_shape] * 4
+        )
         size = np.exp2(pick(0, 0, -120, -70, 100) + rng.integers(-12, 12, shape))
         with np.errstate(over="ignore"):
             x = (weights(shape, seed=seed) * size).astype(weights(0, pick(*FLOATS)).dtype)
@@ -96,3 +98,44 @@ def test_random_schemes_and_shapes_give_the_portable_bytes(use_isa, sample):
                 q = lowbit.quantize(view, scheme, rounding=mode, key=seed, scale_rule=rule)
                 results.append([each.tobytes() for each in (*parts_of(q), q.dequantize())])
         assert results.count(results[-1]) == len(results), f"{scheme!r} {x.dtype} {rule} {seed}"
+
+
+@pytest.mark.parametrize("scheme", SCHEMES, ids=str)
+def test_a_transposed_array_of_several_panels(use_isa, scheme, sample):
+    cases = itertools.product(_native.choices()[:-1], FLOATS, ["nearest", "stochastic"])
+    for path, dtype, mode in sample(cases, 3):
+        use_isa(path)
+        x = weights((2, 1301, 141), dtype).swapaxes(1, 2)
+        got, expected = (lowbit.quantize(a, scheme, rounding=mode, key=1) for a in (x, x.copy()))
+        for each in zip(parts_of(got), parts_of(expected)):
+            assert_same(*each, note=f"{path} {dtype} {mode}")
+
+
+@pytest.mark.parametrize("block", [16, 32, 96, 256])
+@pytest.mark.parametrize("scale", ["e8m0", "e4m3", "fp32"])
+@np.errstate(all="ignore")
+def test_every_code_under_every_scale(use_isa, scale, block, sample):
+    """Each scale fills whole tiles of the core, so that the tame ones take its short cuts."""
+    elements = ["e2m1", "e2m3", "e3m2", "e4m3", "e5m2", "e3m4", "e4m3fnuz", Format(2, 1)]
+    stored = np.uint8([*range(0, 256, 13), 1, 64, 65, 66, 126, 127, 128, 238, 246, 252, 254, 255])
+    factor = np.float32(0.37) if scale == "e4m3" and block < 96 else None
+    scales = lowbit.decode(stored, "e8m0" if scale == "fp32" else scale)
+    if scale == "fp32":
+        scales = stored = scales * weights(scales.shape)
+    stored = np.repeat(stored[:, None, None], 8448 // block, axis=2)
+    for element, finite_only in sample(itertools.product(elements, [True, True, False]), 4):
+        scheme = Scheme(element, block, scale, factor is not None)
+        fmt = scheme.element
+        codes = np.arange(2**fmt.bits).astype(np.uint8)
+        codes = codes[np.isfinite(lowbit.decode(codes, fmt)) | (not finite_only)]
+        codes = np.random.default_rng(0).choice(codes, (len(scales), 1, 8448))
+        q = lowbit.QTensor(reference.pack(codes, fmt.bits), stored, scheme, global_scale=factor)
+        values, by = lowbit.decode(codes, fmt), scales[:, None, None]
+        products = values * by * (factor or np.float32(1))
+        clamped = products.clip(-reference.LARGEST, reference.LARGEST)
+        products = np.where(np.isfinite(values) & np.isfinite(by), clamped, products)
+        for dtype in FLOATS[:3]:
+            expected = narrow(products, dtype)
+            for path in _native.choices()[:-1]:
+                use_isa(path)
+                assert_same(q.dequantize(dtype), expected, note=f"{scheme} {dtype} {path}")

@@ -4,6 +4,7 @@
 #include "kernels/quantization/errors.h"
 #include "kernels/quantization/fused.h"
 #include "kernels/quantization/measure.h"
+#include "kernels/quantization/transpose.h"
 
 namespace lowbit::LOWBIT_ISA {
 namespace {
@@ -33,11 +34,12 @@ void multiply_any(Dtype source, Dtype result, Run run, BlockScales blocks, float
   });
 }
 
-bool transpose_any(size_t size, const void* from, size_t pitch, size_t rows, size_t columns,
-                   void* to) {
+bool transpose_any(size_t size, const void* from, size_t pitch, void* to, size_t to_pitch,
+                   size_t rows, size_t columns) {
   const auto of = [&](auto zero) {
     using T = decltype(zero);
-    return transpose_matrix(static_cast<const T*>(from), pitch, rows, columns, static_cast<T*>(to));
+    return transpose_matrix(static_cast<const T*>(from), pitch, static_cast<T*>(to), to_pitch, rows,
+                            columns);
   };
   return size == 2 ? of(uint16_t{}) : size == 4 ? of(uint32_t{}) : of(uint64_t{});
 }
@@ -52,9 +54,11 @@ void sum_any_errors(const Search& search, Dtype dtype, const void* in, size_t bl
 }
 
 constexpr QuantizationKernels kQuantization = {
-    measure,       fit_exponents, fit_scales,          make_divisors,
-    divide_any,    multiply_any,  decode_and_multiply, spread,
-    transpose_any, find_ratios,   sum_any_errors,      pick_best};
+    measure,        fit_exponents,    fit_scales,
+    make_divisors,  extremes,         divide_any,
+    multiply_any,   look_up_products, decode_and_multiply,
+    spread,         transpose_any,    find_ratios,
+    sum_any_errors, pick_best};
 
 }  // namespace
 }  // namespace lowbit::LOWBIT_ISA

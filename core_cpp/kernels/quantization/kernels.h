@@ -50,11 +50,27 @@ struct Candidates {
   SearchTable ratios;  // The first candidate's divisor over each one's.
 };
 
+struct Extremes {
+  float least, largest;
+};
+
 // What is known of the products of a run's elements and their scales.
 struct Products {
   bool exact;     // There is no global scale, and the elements' own type could hold each of them.
   bool in_range;  // None is above `limit`.
   float limit;    // What the products of finite factors are clamped to.
+  float largest_scale;
+};
+
+// For each of some scales, its products with an element's lowest 16 codes, as 16-bit floats.
+using ProductTables = uint16_t[256][16];
+
+// As BlockScales, with the number of each block's table.
+struct BlockTables {
+  const ProductTables& tables;
+  const uint8_t* numbers;
+  size_t length;
+  size_t skip;
 };
 
 struct QuantizationKernels {
@@ -68,22 +84,28 @@ struct QuantizationKernels {
   // Turns padded scales into what `divide` takes: with the global scale in them, above zero and,
   // for powers of two, `reciprocal`. What is not finite stays so. Returns whether all are finite.
   bool (*make_divisors)(float* scales, size_t count, float global_scale, bool reciprocal);
+  // Those of the magnitudes of one or more padded scales. NaN is the largest.
+  Extremes (*extremes)(float* scales, size_t count);
   // Floats over their divisors: as float32, where only zero gives zero, or rounded to odd in
   // bfloat16, where what lies below the normal range is not exact.
   void (*divide)(Dtype source, Dtype result, Run, BlockScales, bool reciprocal);
   // bfloat16 or float32 times their scales and then the global one, to nearest in `result`.
   void (*multiply)(Dtype source, Dtype result, Run, BlockScales, float global_scale, Products);
-  // Decodes codes, two in a byte if they have 4 bits and else one, and does as `multiply`. Returns
-  // how many it has done from the start, which may be none.
+  // Codes, two in a byte if they have 4 bits and else one, to their products. With more bits than 4
+  // those are bfloat16, and the products of normal elements must be normal. Returns how many it has
+  // done from the start, which may be none.
+  size_t (*look_up_products)(const Format&, Run, BlockTables);
+  // Decodes a code from each byte, and does as `multiply`. Returns how many it has done from the
+  // start, which may be none.
   size_t (*decode_and_multiply)(const Format&, Dtype result, Run, BlockScales, float global_scale,
                                 Products);
   // Writes a scale for each element of some rows to a padded buffer. Each row's blocks lie `pitch`
   // after those of the row before.
   void (*spread)(BlockScales, size_t rows, size_t columns, size_t pitch, float* each);
-  // Copies a matrix whose rows lie `pitch` elements of `size` bytes apart into its dense transpose.
+  // Copies a matrix whose rows lie `pitch` elements of `size` bytes apart into its transpose.
   // Returns false, having done nothing, if it is too small.
-  bool (*transpose)(size_t size, const void* from, size_t pitch, size_t rows, size_t columns,
-                    void* to);
+  bool (*transpose)(size_t size, const void* from, size_t pitch, void* to, size_t to_pitch,
+                    size_t rows, size_t columns);
 
   // Sets the ratios of `count` candidates.
   void (*find_ratios)(size_t count, Candidates&);

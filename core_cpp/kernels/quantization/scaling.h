@@ -1,8 +1,8 @@
 // Choosing scales, and applying them. lowbit/quantization/_portable.py is the specification.
 #pragma once
 
-#include "kernels/float32.h"
 #include "kernels/quantization/kernels.h"
+#include "kernels/quantization/reduce.h"
 
 namespace lowbit::LOWBIT_ISA {
 
@@ -67,6 +67,21 @@ inline bool make_divisors(float* scales, size_t count, float global_scale, bool 
   return !any((U16)(largest >= Float32::kInf));
 }
 
+inline Extremes extremes(float* scales, size_t count) {
+  using I32 = Signed<U32>;
+  store(scales + count, splat_float(scales[0]));
+  I32 least = splat<I32>(Float32::kMagnitude), largest{};
+  for (size_t at = 0; at < count; at += kFloats) {
+    const I32 sizes = (I32)((U32)load<F32>(scales + at) & Float32::kMagnitude);
+    least = min(least, sizes), largest = max(largest, sizes);
+  }
+  for (size_t left = kFloats; left > 1; left /= 2) {
+    least = fold(least, least, [](I32 a, I32 b) { return min(a, b); });
+    largest = fold(largest, largest, [](I32 a, I32 b) { return max(a, b); });
+  }
+  return {((F32)least)[0], ((F32)largest)[0]};
+}
+
 inline void spread(BlockScales blocks, size_t rows, size_t columns, size_t pitch, float* each) {
   // Each store may run over into what the next ones write.
   const auto fill = [&](float scale, size_t length) __attribute__((always_inline)) {
@@ -95,12 +110,6 @@ inline void spread(BlockScales blocks, size_t rows, size_t columns, size_t pitch
   }
 }
 
-// The scales of two blocks that fill a half of the lanes each.
-LOWBIT_INLINE F32 two_scales(const float* scales) {
-  const auto is_first = lane_numbers<U32>() < splat<U32>(kFloats / 2);
-  return is_first ? splat_float(scales[0]) : splat_float(scales[1]);
-}
-
 // Calls body(const In*, Out*, F32 scales) for steps of kStep elements that cover the run. Some may
 // overlap. A step of two vectors is laid out as EvenAndOdd.
 template <size_t kStep, class In, class Out, class Body>
@@ -121,8 +130,9 @@ __attribute__((noinline, flatten)) void for_each_step(Run run, BlockScales block
       body(in, out, load<F32>(scale));
     }
   } else if (blocks.length == 16 && blocks.skip == 0 && kStep == 32) {
+    const auto is_first = lane_numbers<U32>() < splat<U32>(kFloats / 2);
     for (; left >= kStep; left -= kStep, in += kStep, out += kStep, scale += 2) {
-      body(in, out, two_scales(scale));
+      body(in, out, is_first ? splat_float(scale[0]) : splat_float(scale[1]));
     }
   } else if (blocks.length == 16 && blocks.skip == 0) {
     whole_blocks_of(16);
@@ -187,22 +197,19 @@ void divide(Dtype result, Run run, BlockScales blocks) {
 }
 
 template <bool kExact>
-LOWBIT_INLINE U16 bfloat16_products(U16 values, F32 by, float global_scale) {
-  const auto x = EvenAndOdd::of(values);
-  const auto times = [=](F32 each) { return kExact ? each * by : each * by * global_scale; };
-  const EvenAndOdd products{times(x.even), times(x.odd)};
-  const U16 high = products.high_halves();
-  const U16 up = (U16)((Signed<U16>)((products.low_halves() | (high & 1)) ^ 0x8000) > 0);
-  // A product's NaN is quiet, which shows in its high half.
-  const auto nan = greater(high & Bfloat16::kMagnitude, splat<U16>(Bfloat16::kInf));
-  return nan ? splat<U16>(Bfloat16::kNan) : kExact ? high : high - up;
-}
-
-template <bool kExact>
 void multiply_in_bfloat16(Run run, BlockScales blocks, float global_scale) {
   const auto body = [=](const uint16_t* in, uint16_t* out, F32 by) {
     prefetch(out, kScaledPiece);
-    store(out, bfloat16_products<kExact>(load<U16>(in), by, global_scale));
+    const auto x = EvenAndOdd::load_from(in);
+    const auto times = [=](F32 values) {
+      return kExact ? values * by : values * by * global_scale;
+    };
+    const EvenAndOdd products{times(x.even), times(x.odd)};
+    const U16 high = products.high_halves();
+    const U16 up = (U16)((Signed<U16>)((products.low_halves() | (high & 1)) ^ 0x8000) > 0);
+    // A product's NaN is quiet, which shows in its high half.
+    const auto nan = greater(high & Bfloat16::kMagnitude, splat<U16>(Bfloat16::kInf));
+    store(out, nan ? splat<U16>(Bfloat16::kNan) : kExact ? high : high - up);
   };
   for_each_step<kBothVectors, uint16_t, uint16_t>(run, blocks, body);
 }

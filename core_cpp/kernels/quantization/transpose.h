@@ -51,22 +51,22 @@ LOWBIT_INLINE void transpose_square(const T* from, size_t from_pitch, T* to, siz
 }
 
 template <class T>
-__attribute__((flatten)) bool transpose_matrix(const T* from, size_t pitch, size_t rows,
-                                               size_t columns, T* to) {
-  constexpr size_t kSide = kLanes<Vector<T>>, kAhead = 32, kLine = kCacheLine / sizeof(T);
+__attribute__((flatten)) bool transpose_matrix(const T* from, size_t pitch, T* to, size_t to_pitch,
+                                               size_t rows, size_t columns) {
+  constexpr size_t kSide = kLanes<Vector<T>>, kAhead = 32, kInLine = kCacheLine / sizeof(T);
   if (rows < kSide || columns < kSide) return false;
   // The last squares overlap the ones before.
   const auto within = [](size_t at, size_t size) { return at + kSide < size ? at : size - kSide; };
   for (size_t strip = 0; strip < rows; strip += kSide) {
     const size_t row = within(strip, rows);
     for (size_t ahead = row + kAhead; ahead < row + kAhead + kSide && ahead < rows; ++ahead) {
-      for (size_t at = 0; at < columns + kLine - 1; at += kLine) {
+      for (size_t at = 0; at < columns + kInLine - 1; at += kInLine) {
         __builtin_prefetch(from + ahead * pitch + (at < columns ? at : columns - 1), 0, 2);
       }
     }
     for (size_t at = 0; at < columns; at += kSide) {
       const size_t column = within(at, columns);
-      transpose_square(from + row * pitch + column, pitch, to + column * rows + row, rows);
+      transpose_square(from + row * pitch + column, pitch, to + column * to_pitch + row, to_pitch);
     }
   }
   return true;
