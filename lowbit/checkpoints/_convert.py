@@ -23,6 +23,7 @@ from lowbit.checkpoints._weights import Meter
 from lowbit.formats import _BY_NAME, Format, FormatLike, _name_of
 from lowbit.overflow._text import counted
 from lowbit.quantization import Scheme
+from lowbit.quantization._plan import rule_of
 from lowbit.quantization._scheme import NAMED_SCHEMES, SchemeLike
 from lowbit.rounding import _checks
 
@@ -128,7 +129,7 @@ def convert(
             float tensor.
         rounding: As in `lowbit.encode`.
         seed: For stochastic rounding. The same seed gives the same bytes on any machine.
-        scale_rule: For the MX schemes, as in `lowbit.quantize`.
+        scale_rule: ``"floor"``, ``"ceil"`` or ``"mse"``, as in `lowbit.quantize`.
         saturate: Whether to clamp what would overflow a dtype, and inf, instead of refusing.
         skip: Tensors to leave alone: each pattern is a part of a name, with ``*`` and ``?`` as in a
             shell, or a regular expression after ``re:``.
@@ -206,10 +207,10 @@ def _path(dest: object) -> Path:
 
 
 def _check_scale_rule(scale_rule: str | None, target: Scheme | Format) -> None:
-    if scale_rule not in (None, "floor", "ceil"):
-        raise ValueError(f"scale_rule must be 'floor' or 'ceil', got {scale_rule!r}")
-    if scale_rule and not (isinstance(target, Scheme) and target._has_power_of_two_scales):
-        raise ValueError(f"scale_rule is for the MX schemes, and not for {target}: leave it out")
+    if isinstance(target, Scheme):
+        rule_of(target, scale_rule)
+    elif scale_rule is not None:
+        raise ValueError(f"scale_rule is for a scheme, and {target} has no scales: leave it out")
 
 
 def _warn(notes: Sequence[str]) -> list[str]:

@@ -119,6 +119,8 @@ class Recoder:
             # The other modes overflow and underflow at other magnitudes.
             after = seen if self.rounding == "nearest" else _measure(piece, fmt)
             overflows |= seen.over > 0 or after.inf > inf or (has_no_inf and inf > 0)
+            # Dequantizing clamps a product that float32 can't hold.
+            overflows |= weight.scaling is not None and seen.absmax == _BY_DTYPE["float32"].max
             lost += after.zero - zero
             absmax = max(absmax, math.inf if has_no_inf and inf else seen.absmax)
             special += seen.nan + inf
@@ -149,7 +151,9 @@ class Recoder:
         # A scale of the whole tensor comes out right for each slab if that ends in one more block,
         # which holds the tensor's largest magnitude.
         last = None
-        if scheme.block is None or scheme.global_scale:
+        if scheme.block is None and self.scale_rule == "mse":  # Every value has a say in the scale.
+            multiple = weight.size
+        elif scheme.block is None or scheme.global_scale:
             absmax = max(_measure(slab, scheme.element).absmax for slab in weight.slabs())
             absmax = max(absmax, _LEAST_ABSMAX) if scheme.global_scale else absmax
             last = np.full(multiple, absmax, numpy_dtype(weight.dtype))

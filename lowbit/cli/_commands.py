@@ -108,7 +108,9 @@ def convert(
     rounding: str = Option("nearest", metavar="MODE", help=f"One of {', '.join(ROUNDINGS)}."),
     seed: int = Option(0, metavar="N", help="For stochastic rounding."),
     scale_rule: Optional[str] = Option(
-        None, metavar="RULE", help="For MX: floor (the default), or ceil to clip nothing."
+        None,
+        metavar="RULE",
+        help="ceil clips nothing; mse has the least error; floor is MX's default.",
     ),
     saturate: bool = Option(
         False, "--saturate", help="Clamp what would overflow, instead of refusing."

@@ -68,6 +68,24 @@ def test_extreme_weights_come_back(scheme, value, run, tmp_path):
     np.testing.assert_allclose(read, np.float32(value), rtol=0.25)
 
 
+@pytest.mark.usefixtures("slabs")
+@pytest.mark.parametrize("rule", ["ceil", "mse"])
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_each_scale_rule_gives_the_bytes_of_quantize(scheme, rule, run):
+    x = normal(300, 160, dtype=BF16)
+    _, stored = run({"w": x}, scheme, scale_rule=rule)
+    q = lowbit.quantize(x, scheme, scale_rule=rule)
+    assert stored["w" if "fp8" in scheme else "w_packed"].tobytes() == q.codes.tobytes()
+    assert stored["w_scale"].tobytes() == q.stored_scales.tobytes()
+    if scheme == "nvfp4":
+        assert stored["w_global_scale"].tolist() == [1 / q.global_scale]
+
+
+def test_a_product_beyond_float32_is_not_clamped_in_silence(run):
+    with pytest.raises(CheckpointError, match="overflow"):
+        run({"w": np.full((2, 2), 448, E4M3), "w_scale": np.full((2, 1), 1e37, np.float32)}, "fp32")
+
+
 def test_the_scale_rule_reaches_the_scales(run):
     x = {"w": np.full((1, 32), 500, np.float32)}
     assert run(x, "mxfp8")[1]["w_scale"].tolist() == [[127]]
@@ -359,8 +377,9 @@ def test_a_dtype_has_many_spellings(to, run):
         ({"rounding": "random"}, ValueError, "rounding must be one of"),
         ({"seed": -1}, ValueError, "seed must be from 0"),
         ({"seed": "1"}, TypeError, "seed must be an int"),
-        ({"scale_rule": "ceil"}, ValueError, "for the MX schemes"),
-        ({"scale_rule": "up"}, ValueError, "'floor' or 'ceil'"),
+        ({"scale_rule": "floor"}, ValueError, "is for E8M0 scales"),
+        ({"to": "bf16", "scale_rule": "mse"}, ValueError, "has no scales"),
+        ({"scale_rule": "up"}, ValueError, "'floor', 'ceil', 'mse'"),
         ({"to": "bf16", "include": "lm_head"}, ValueError, "include is for a scheme"),
         ({"skip": [3]}, TypeError, "skip must be a string"),
         ({"skip": ""}, ValueError, "empty pattern"),

@@ -50,6 +50,11 @@ def quantization(x):
     for scheme, mode in zip(schemes, itertools.cycle(("stochastic", "nearest"))):
         quantized = lowbit.quantize(x, scheme, rounding=mode, key=1)
         yield from (quantized.codes, quantized.dequantize())
+    for scheme, columns in zip(schemes, itertools.cycle((9, 1301, 130))):
+        matrix = x.reshape(-1)[: x.reshape(-1).shape[0] // columns * columns].reshape(-1, columns)
+        for view, rule in ((matrix, "mse"), (matrix.T, "ceil")):
+            quantized = lowbit.quantize(view, scheme, scale_rule=rule)
+            yield from (quantized.codes, quantized.dequantize())
 
 
 def optimizers(x):
