@@ -27,6 +27,7 @@ SANITIZERS = {
 }
 FILES = [
     "tests/core/test_safety.py",
+    "tests/layers/test_values.py",
     "tests/rounding/test_layouts.py",
     "tests/rounding/test_packing.py",
 ]

@@ -1,5 +1,6 @@
 """The core on processors that this machine has to emulate: Arm, and x86 without AVX or AVX-512."""
 
+import io
 import itertools
 import platform
 import struct
@@ -10,10 +11,17 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import lowbit
 from lowbit import E4M3, _native
-from lowbit._conversion import Conversion, code_dtype
+from lowbit._conversion import FLOAT_DTYPES, Conversion, code_dtype
+from lowbit.numpy_backend._backend import NUMPY
+from lowbit.overflow import _ops as surveys
+from lowbit.quantization import _native as packing
+from lowbit.quantization._plan import Quantization
+from lowbit.stable import _ops as stable
 from tests import tools
 from tests.frameworks import dtype_of
+from tests.layers import common as layers
 from tests.rounding import reference
 from tests.rounding.formats import NAMED, OTHERS, user_formats
 from tests.rounding.reference import FLOATS, MODES, assert_same
@@ -22,6 +30,7 @@ pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="emulates
 
 ROOT = Path(__file__).parents[2]
 KEY, OFFSET = 0xFEDCBA9876543210, 2**36 - 1003
+STREAM = np.uint64([KEY, OFFSET])
 RANDOM = reference.random_bits((256, 256), KEY, OFFSET)
 
 
@@ -45,19 +54,27 @@ def arm():
     return [emulator, "-L", "/usr/aarch64-linux-gnu", folder / "driver"]
 
 
+def ask(command, service, requests):
+    """The driver's answers, as one iterator of bytes, to requests that are each some arrays."""
+    arrays = [np.asarray(array).tobytes("A") for request in requests for array in request]
+    given = b"".join(struct.pack("<q", len(array)) + array for array in arrays)
+    output = io.BytesIO(subprocess.check_output([*command, service], input=given))
+    while length := output.read(8):
+        yield output.read(struct.unpack("<q", length)[0])
+
+
 def check(command, cases):
     """Each case is a conversion, a matrix and the right result."""
-    cases, requests = list(cases), []
-    for conversion, x, _ in cases:
-        words = np.array(_native.fields(conversion), "<i4")
-        header = struct.pack("<2Q4q", KEY, OFFSET, *x.shape, np.isfortran(x), words.size)
-        requests += [header, words.tobytes(), x.tobytes("A")]
-    output, at = subprocess.check_output(command, input=b"".join(requests)), 0
-    for conversion, x, expected in cases:
-        got = np.frombuffer(output, expected.dtype, expected.size, at).reshape(x.shape)
+    cases = list(cases)
+    requests = [
+        (np.int32(_native.fields(conversion)), STREAM, [*x.shape, np.isfortran(x)], x)
+        for conversion, x, _ in cases
+    ]
+    answers = list(ask(command, "rounding", requests))
+    assert len(answers) == len(cases) > 0
+    for (conversion, x, expected), answer in zip(cases, answers):
+        got = np.frombuffer(answer, expected.dtype).reshape(x.shape)
         assert_same(got, expected, x, conversion.to_text())
-        at += expected.nbytes
-    assert at == len(output) > 0
 
 
 def cases_of(fmt, settings):
@@ -103,13 +120,69 @@ def test_neon_on_tails_transposes_and_threads(arm):
     check([*arm, "neon"], cases())
 
 
+@pytest.mark.parametrize("scheme", layers.NAMED + layers.OTHERS[::3], ids=str)
+def test_neon_quantizes_as_this_processor_does(arm, scheme):
+    scheme, requests, expected = lowbit.as_scheme(scheme), [], []
+    settings = [("nearest", None), ("stochastic", "ceil"), ("nearest", "mse")]
+    for dtype, shape, order, (rounding, rule) in itertools.product(
+        FLOATS, [(33, 300), (70, 9)], "CF", settings
+    ):
+        plan = Quantization(scheme, dtype, rounding, rule or "default")
+        x = layers.normal(*shape, dtype=dtype).copy("C" if plan.needs_whole else order)
+        q = lowbit.quantize(x, scheme, rounding=rounding, key=KEY, scale_rule=rule)
+        described = np.int32(packing.fields(plan)), packing.grid(scheme, shape)
+        requests.append((*described, np.uint64([KEY, 0]), [int(np.isfortran(x))], x))
+        expected += [*[*layers.parts(q), np.empty(0)][:3], q.dequantize()]
+    answers = list(ask([*arm, "neon"], "quantization", requests))
+    assert answers == [array.tobytes() for array in expected]
+
+
+@pytest.mark.parametrize("scheme", layers.NAMED + layers.OTHERS[::3], ids=str)
+def test_neon_multiplies_by_a_packed_weight(arm, scheme):
+    requests, expected = [], []
+    for shape, transposed, (tokens, dtype) in itertools.product(
+        [(64, 64), (51, 301)], (0, 1), [(1, "float32"), (2, "float16"), (7, "bfloat16")]
+    ):
+        q, (outputs, inputs) = layers.packed(scheme, *shape), shape[::-1] if transposed else shape
+        x, bias = layers.normal(tokens, inputs, dtype=dtype), layers.normal(outputs, dtype=dtype)
+        described = packing.attributes(Quantization(q.scheme, "float32"), shape, 0).values()
+        layout = [transposed, tokens, FLOAT_DTYPES.index(dtype)]
+        requests.append((*described, layout, *[*layers.parts(q), []][:3], x, bias))
+        expected.append((dtype, layers.expected(x, q, bias, transposed)))
+    answers = ask([*arm, "neon"], "linear", requests)
+    for dtype, want in expected:
+        got = np.frombuffer(next(answers), dtype_of(dtype)).reshape(want.shape)
+        assert layers.error(got, want) < layers.TOLERANCE[dtype]
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, "float8_e4m3fn", "float8_e4m3fnuz"])
+def test_neon_surveys_as_the_portable_path_does(arm, dtype, use_isa):
+    use_isa("portable")
+    x, edges = np.frombuffer(np.random.default_rng(0).bytes(80024), dtype_of(dtype)), (3, 70, 120)
+    (answer,) = ask([*arm, "neon"], "survey", [(np.uint64(surveys._fields(dtype, edges)), x)])
+    assert np.frombuffer(answer, np.int64).tolist() == surveys.survey(NUMPY, x, edges).tolist()
+
+
+@pytest.mark.parametrize("function", [np.add, np.multiply, np.matmul])
+def test_neon_computes_on_stensors(arm, function):
+    operation = stable.ADD + [np.add, np.multiply, np.matmul].index(function)
+    random = np.random.default_rng(0)
+    a, b = random.uniform(0.5, 1, (2, 37, 37)).astype(np.float32)
+    of_a, of_b = random.integers(-300, 300, (2, 37, 37), np.int32)
+    request = [operation, 37, 37, 37], a, b, of_a, of_b
+    mantissas, exponents = ask([*arm, "neon"], "stensor", [request])
+    got = np.frombuffer(mantissas, np.float32) * 2.0 ** np.frombuffer(exponents, np.int32)
+    assert np.allclose(got, function(a * 2.0**of_a, b * 2.0**of_b).ravel(), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize(("cpu", "best"), [("Nehalem", "baseline"), ("Haswell", "avx2")])
 def test_an_older_x86_gets_kernels_that_it_can_run(cpu, best):
     code = f"""if True:
         import numpy as np, lowbit
         x = np.linspace(-500, 500, 4096, dtype=np.float32).reshape(64, 64)
         codes = lowbit.encode(x.astype(np.float16).T, "e4m3", rounding="stochastic", key={KEY})
-        values = lowbit.quantize(x, "mxfp4").dequantize()
+        values = lowbit.linear(np.eye(8, 64, dtype=np.float32), lowbit.quantize(x, "mxfp4"))
+        values = np.append(values, lowbit.quantize(x, "mxfp4").dequantize())
         stats = lowbit.tensor_stats(x, "e4m3")
         print(lowbit._native.in_use())
         print(codes.tobytes().hex(), values.tobytes().hex(), stats.overflow)

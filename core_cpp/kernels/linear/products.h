@@ -76,11 +76,11 @@ template <class D, int kRows>
 class Prefetcher {
  public:
   Prefetcher(const PackedMatrix& m, int64_t row, int64_t pair)
-      : next_(reinterpret_cast<uintptr_t>(m.codes) + row * m.row_bytes +
-              max(kRows * m.row_bytes, int64_t{4096}) + pair * kStep) {}
+      : next_(reinterpret_cast<uintptr_t>(m.codes) + (row + kRows) * m.row_bytes + 8192 +
+              pair * kStep) {}
 
   LOWBIT_INLINE void step() {
-    for (int64_t at = 0; at < kStep; at += 64) __builtin_prefetch((const void*)(next_ + at), 0, 2);
+    for (int64_t at = 0; at < kStep; at += 64) __builtin_prefetch((const void*)(next_ + at));
     next_ += kStep;
   }
 
