@@ -20,7 +20,7 @@ def _wrong_kind(name: str, wanted: str, alternatives: str, got: str) -> TypeErro
 
 
 def is_int(value: object) -> bool:
-    return isinstance(value, (int, numbers.Integral)) and not isinstance(value, bool)
+    return type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
 
 
 def as_int(name: str, value: Any, alternatives: str = "") -> int:

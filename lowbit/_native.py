@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 from array import array
+from collections.abc import Sequence
 from typing import Any, Callable, NamedTuple
 
 from lowbit import _core as core
@@ -29,8 +30,8 @@ class Host(NamedTuple):
     is_contiguous: Callable[[Any], bool]
     contiguous: Callable[[Any], Any]
     broadcast: Callable[[Any, tuple[int, ...]], Any]
-    empty: Callable[[Any, list[int]], Any]
-    """Of an array's dtype, and a shape."""
+    empty: Callable[[Any, Sequence[int], str], Any]
+    """A new array beside this one, of this shape and dtype."""
     wants_gradient: Callable[[Any], bool]
     is_observed: Callable[[], bool]
     """Whether anything traces, transforms or records the operators that are called now."""

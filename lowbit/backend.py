@@ -114,6 +114,9 @@ class Backend(ABC):
         index = as_uint64("offset", offset)
         return Stream((self.key(key), index))
 
+    _memory: Host | None = None
+    """How the core reaches those of the library's arrays that lie in the CPU's memory."""
+
     def _host(self, x: Any) -> Host | None:
         """How the core can read `x` at once, with no operator between, if it can."""
         return None

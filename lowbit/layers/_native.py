@@ -67,7 +67,7 @@ class PreparedWeight:
         ):
             return None
         shape[-1] = outputs
-        y = host.empty(x, shape)
+        y = host.empty(x, shape, dtype)
         self.multiply(x, bias, transposed, y)
         return y
 

@@ -88,9 +88,10 @@ HOST = _native.Host(
     is_contiguous=attrgetter("flags.c_contiguous"),
     contiguous=functools.partial(np.asarray, order="C"),
     broadcast=np.broadcast_to,
-    empty=lambda x, shape: np.empty(shape, x.dtype),
+    empty=lambda x, shape, name: np.empty(shape, NUMPY.dtype(name)),
     wants_gradient=lambda x: False,
     is_observed=lambda: False,
     is_ready=lambda x: type(x) is np.ndarray and x.flags.c_contiguous and x.dtype.isnative,
     threads=lambda: THREADS,
 )
+NumpyBackend._memory = HOST

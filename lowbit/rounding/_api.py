@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from lowbit import _native
 from lowbit._arguments import as_int
 from lowbit._conversion import FLOAT_DTYPES, Conversion, code_dtype
 from lowbit._dispatch import find_backend
@@ -10,7 +11,7 @@ from lowbit._typing import ArrayT, Key, Offset
 from lowbit.backend import Backend
 from lowbit.formats import _BY_NAME, _DTYPE_NAMES, E3M4, E4M3, E5M2, Format, FormatLike, _name_of
 from lowbit.rounding import _checks
-from lowbit.rounding._ops import CONVERT
+from lowbit.rounding._ops import CONVERT, in_one_run
 
 _FP8_BY_MANTISSA = {1: Format(6, 1), 2: E5M2, 3: E4M3, 4: E3M4, 5: Format(2, 5)}
 
@@ -229,4 +230,9 @@ def _run(
     if out is not None:
         _checks.out(backend, out, x, conversion.result)
     stream = backend._stream(key, offset, x) if conversion.reads_stream() else None
+    host = backend._memory
+    if host is not None and out is None and not host.is_observed() and host.is_ready(x):
+        result = host.empty(x, x.shape, conversion.result)  # The short way, for small arrays.
+        if _native.enabled and in_one_run(host, conversion, x, stream, result, True):
+            return result
     return backend._run(CONVERT, Call(conversion, [x], stream), None if out is None else [out])[0]

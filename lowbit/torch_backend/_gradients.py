@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
 from typing import Any, Callable
 
 import torch
@@ -60,6 +59,13 @@ def _for_one_level() -> Any:
     return type("LowbitOperator", (_Rules, _internals.SingleLevelFunction), {})
 
 
+def at_once(
+    compute: Callable[[], Tensor], backend: Backend, op: Op[Plan], call: Call[Plan]
+) -> Tensor:
+    """``compute()``, with the gradient of that call, where torch.func is not under way."""
+    return _for_one_level().apply(compute, _Derivative(backend, op, call), *call.arrays)
+
+
 def in_operator(
     redispatch: Callable[[], Tensor], backend: Backend, op: Op[Plan], call: Call[Plan]
 ) -> Tensor:
@@ -74,9 +80,8 @@ def in_operator(
         with torch.enable_grad(), _internals.set_forward_grad_enabled(True):
             return redispatch()
 
-    arrays: Sequence[object] = call.arrays
     with _internals.single_level_functions():
-        return _for_one_level().apply(compute, _Derivative(backend, op, call), *arrays)
+        return at_once(compute, backend, op, call)
 
 
 class StraightThrough(torch.autograd.Function):

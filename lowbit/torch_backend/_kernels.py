@@ -37,7 +37,11 @@ def threads() -> _native.core.Threads:
     return _torch_pool() or _native.core.Threads.new(torch.get_num_threads())
 
 
-def _is_ready(x: Tensor) -> bool:
+def wants_gradient(x: Tensor) -> bool:
+    return x.requires_grad and torch.is_grad_enabled()
+
+
+def is_ready(x: Tensor) -> bool:
     return (
         _state.is_plain(x)
         and x.is_cpu
@@ -56,10 +60,10 @@ HOST = _native.Host(
     is_contiguous=Tensor.is_contiguous,
     contiguous=Tensor.contiguous,
     broadcast=Tensor.expand,
-    empty=lambda x, shape: x.new_empty(size=shape),
-    wants_gradient=lambda x: x.requires_grad and torch.is_grad_enabled(),
+    empty=lambda x, shape, name: x.new_empty(size=shape, dtype=_DTYPES[name]),  # Faster by name.
+    wants_gradient=wants_gradient,
     is_observed=_state.is_observed,
-    is_ready=_is_ready,
+    is_ready=is_ready,
     threads=threads,
 )
 
@@ -94,11 +98,7 @@ def _portably(
 
 
 def empty_results(backend: Backend, op: Op[Plan], call: Call[Plan]) -> list[Tensor]:
-    first: Tensor = call.arrays[0]  # type: ignore[assignment]
-    results = []
-    for shape, name in op.results(backend, call):  # `size=` by name takes half the time.
-        results.append(first.new_empty(size=shape, dtype=_DTYPES[name]))
-    return results
+    return [HOST.empty(call.arrays[0], shape, name) for shape, name in op.results(backend, call)]
 
 
 def check_storage(name: str, tensor: Tensor) -> None:

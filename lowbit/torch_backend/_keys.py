@@ -16,10 +16,10 @@ def stream(key: Key, offset: Offset, x: Tensor) -> Stream:
     """With ints if they can be known now, or else with a tensor, on the CPU unless one wasn't."""
     if is_int(offset) and not torch.compiler.is_compiling():
         index = as_uint64("offset", offset)
-        if is_int(key):
-            return Stream((as_uint64("key", key), index))
         if key is None and x.is_cpu and not _state.is_observed():
             return Stream((int(_draw(None, x)) % 2**64, index))
+        if is_int(key):
+            return Stream((as_uint64("key", key), index))
     second = _scalar("offset", offset, "an int64 scalar tensor")
     if is_drawn(key):
         first = _draw(key, x)  # type: ignore[arg-type]

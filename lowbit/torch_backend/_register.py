@@ -2,7 +2,7 @@
 
 ``lowbit.round_to(x, "e4m3")`` reaches `run`. If `x` is a plain CPU tensor and nothing is looking,
 it goes straight to `_kernels.execute`, since the dispatcher costs more than a small array does. If
-`x` needs a gradient, or is being compiled, the call is spelled as ``torch.ops.lowbit._convert(x,
+`x` is being compiled or transformed, the call is spelled as ``torch.ops.lowbit._convert(x,
 "round_to e4m3...", None, [])``. torch takes that through the `_Operator` methods that apply
 (`batched`, `differentiated`, `fake`), and at last to `compute`, which ends in the same `execute`.
 """
@@ -37,15 +37,13 @@ def run(
     if op.seen_by == "none":
         path = _kernels.execute if all(map(_state.is_plain, arrays)) else _chunks.run
         return path(backend, op, call, out)
-    if _needs_no_operator(op, call, arrays) and (out is None or _is_ordinary(out[0])):
-        for x in arrays:
-            _kernels.check_storage("the input", x)
-        call.eager = True
-        if out is None:
+    is_seen = _state.is_observed() if op.seen_by == "all" else _internals.dispatch_mode_count()
+    if not is_seen and (call.stream is None or type(call.stream.origin) is tuple):
+        if out is None and all(map(_kernels.is_ready, arrays)):
+            call.eager = True
             return _kernels.execute(backend, op, call)
-        _kernels.check_writable(out[0])
-        torch.autograd.graph.increment_version(out)
-        return _kernels.execute(backend, op, call, out)
+        if all(map(_is_in_memory, arrays)) and (out is None or _is_ordinary(out[0])):
+            return _without_operator(backend, op, call, out)
 
     _check_use(op, call, arrays, out)
     if any([_state.is_dtensor(x) for x in (*arrays, *(out or ()))]):  # noqa: C419
@@ -65,19 +63,31 @@ def run(
     return out
 
 
-def _needs_no_operator(op: Op[Plan], call: Call[Plan], arrays: Sequence[Tensor]) -> bool:
-    if _state.is_observed() if op.seen_by == "all" else _internals.dispatch_mode_count():
-        return False
+def _without_operator(
+    backend: Backend, op: Op[Plan], call: Call[Plan], out: Sequence[Tensor] | None
+) -> Sequence[Tensor]:
+    """For plain CPU tensors, where nothing but autograd is looking."""
+    arrays: Sequence[Tensor] = call.arrays  # type: ignore[assignment]
     for x in arrays:
-        if not (_state.is_plain(x) and x.is_cpu):
-            return False
-        if x.requires_grad and torch.is_grad_enabled() and _minds_gradients(op, call):
-            return False
-    return call.stream is None or type(call.stream.origin) is tuple
+        _kernels.check_storage("the input", x)
+    call.eager = True
+    if _minds_gradients(op, call) and any(map(_kernels.wants_gradient, arrays)):
+        _check_gradients(op, call, arrays, out)
+        return [
+            _gradients.at_once(lambda: _kernels.execute(backend, op, call)[0], backend, op, call)
+        ]
+    if out is not None:
+        _kernels.check_writable(out[0])
+        torch.autograd.graph.increment_version(out)
+    return _kernels.execute(backend, op, call, out)
 
 
 def _minds_gradients(op: Op[Plan], call: Call[Plan]) -> bool:
     return op.has_gradient(call.plan) or bool(op.gradient_error)
+
+
+def _is_in_memory(x: Tensor) -> bool:
+    return _state.is_plain(x) and x.is_cpu
 
 
 def _is_ordinary(out: Tensor) -> bool:
@@ -95,8 +105,13 @@ def _check_use(
                 raise TypeError(
                     f"{name} must be a dense tensor, got a {kind} one: convert it first"
                 )
-    if not torch.is_grad_enabled():
-        return
+    if torch.is_grad_enabled():
+        _check_gradients(op, call, arrays, out)
+
+
+def _check_gradients(
+    op: Op[Plan], call: Call[Plan], arrays: Sequence[Tensor], out: Sequence[Tensor] | None
+) -> None:
     wanted = [at for at, x in enumerate(arrays) if x.requires_grad and _minds_gradients(op, call)]
     if op.gradient_error and any([at not in op.variables(call) for at in wanted]):  # noqa: C419
         raise ValueError(op.gradient_error)
@@ -171,7 +186,7 @@ class _Operator(Generic[Plan]):
         call = self.signature.read(*arguments)
         variables = [call.arrays[at] for at in self.op.variables(call)]
         if not variables or not (
-            any(map(_kernels.HOST.wants_gradient, variables)) or _state.is_transformed()
+            any(map(_kernels.wants_gradient, variables)) or _state.is_transformed()
         ):
             return below()
         y = _gradients.in_operator(lambda: self._as_list(below())[0], self.backend, self.op, call)

@@ -37,6 +37,7 @@ class Tensors(Backend):
     xp = xp
     _special = torch.special
     _run = _register.run
+    _memory = _kernels.HOST
     _stable_kernel = staticmethod(_stable_kernels.at_once)
 
     def _stream(self, key: Key, offset: Offset, x: Tensor) -> Stream:
