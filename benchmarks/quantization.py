@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -79,6 +80,7 @@ def corners(scheme):
 
 
 def by_row_length(scheme):
+    warnings.filterwarnings("ignore", "the blocks of .* hold one element")
     flat = weights(torch.bfloat16).flatten()[: COUNT // 4]
     arrays = {n: flat[: len(flat) // n * n].view(-1, n) for n in (4096, *ROW_LENGTHS)}
     calls = {n: functools.partial(lowbit.quantize, x, scheme) for n, x in arrays.items()}

@@ -18,24 +18,25 @@ class Contest {
  public:
   Contest(const Plan& plan, void* scales, int64_t blocks, float global_scale)
       : plan_(plan), search_(plan.search), scales_(scales), blocks_(blocks) {
+    const size_t padded = (blocks + 15) / 16 * 16;  // Whole vectors.
     with_code_type([&](auto zero) {
       decltype(zero) codes[kSearchedBlocks] = {}, moved[kSearchedBlocks];
       std::memcpy(codes, scales, blocks * sizeof zero);
       for (int32_t each = 0; each < search_.count; ++each) {
-        for (size_t i = 0; i < kSearchedBlocks; ++i) moved[i] = candidate(codes[i], each);
+        for (size_t i = 0; i < padded; ++i) moved[i] = candidate(codes[i], each);
         Padded<float, kSearchedBlocks> divisors;
         const void* stored = each == 0 ? codes : moved;
         if constexpr (sizeof zero == sizeof(float)) {
-          std::memcpy(divisors.items, stored, sizeof codes);
+          std::memcpy(divisors.items, stored, padded * sizeof zero);
         } else {
-          plan.decode_scales({stored, divisors.items, kSearchedBlocks, false}, {});
+          plan.decode_scales({stored, divisors.items, padded, false}, {});
         }
-        kernels_.make_divisors(divisors.items, kSearchedBlocks, global_scale, false);
+        kernels_.make_divisors(divisors.items, padded, global_scale, false);
         std::copy_n(divisors.items, blocks, candidates_.divisors[each]);
-        std::fill_n(candidates_.divisors[each] + blocks, kSearchedBlocks - blocks, 1);
+        std::fill_n(candidates_.divisors[each] + blocks, padded - blocks, 1);
       }
     });
-    kernels_.find_ratios(search_.count, candidates_);
+    kernels_.find_ratios(search_.count, blocks, candidates_);
   }
 
   // The sums over `span` elements of each block. fill(uint8_t*) copies those over zeros.
@@ -100,7 +101,9 @@ class Contest {
 void search_scales(const Plan& plan, const Grid& grid, const Tile& tile, const void* in,
                    float global_scale, void* scales) {
   const int64_t size = size_of(plan.floats), length = grid.block_columns;
-  const int64_t span = std::min<int64_t>(power_of_two_from(length), kSearchedPiece);
+  // Shorter pieces waste less on the zeros that fill the last one.
+  int64_t span = std::min<int64_t>(power_of_two_from(length), kSearchedPiece);
+  while (span > int64_t{kSearchedStep} && (span - length % span) % span > length / 8) span /= 2;
   const int64_t most = std::min<int64_t>(kSearchedPiece / span, kSearchedBlocks);
   const int64_t across = (tile.columns - 1) / length + 1, pieces = (length - 1) / span + 1;
   for (int64_t first = 0; first < tile.blocks; first += most) {

@@ -95,7 +95,7 @@ def _one_for_each_axis(index: object, ndim: int) -> list[Any]:
     if len(gaps) > 1 or len(items) - len(gaps) > ndim:
         raise IndexError(f"a QTensor of {ndim} axes got too many indices: {index!r:.80}")
     picks = [at for at, item in enumerate(items) if not isinstance(item, slice) and at not in gaps]
-    arrays = [at for at in picks if isinstance(items[at], list) or getattr(items[at], "ndim", 0)]
+    arrays = [at for at in picks if _has_axes(items[at])]
     # The frameworks disagree on the order of the axes if a slice parts an array from an int.
     if len(arrays) > 1 or (arrays and picks[-1] - picks[0] >= len(picks)):
         raise IndexError(
@@ -103,6 +103,10 @@ def _one_for_each_axis(index: object, ndim: int) -> list[Any]:
         )
     at, rest = gaps[0] if gaps else len(items), [_ALL] * (ndim - len(items) + len(gaps))
     return [*items[:at], *rest, *items[at + 1 :]]
+
+
+def _has_axes(item: object) -> bool:
+    return isinstance(item, (list, range)) or getattr(item, "ndim", 0) > 0
 
 
 def _rows(packed: Packed, axis: int, item: Any) -> Packed:
@@ -172,7 +176,10 @@ def _checked(packed: Packed, axis: int, item: Any) -> Any:
         )
     if dtype != "bool" and 0 not in item.shape and backend.is_concrete(item):
         _check_range(int(backend.xp.min(item)), int(backend.xp.max(item)), axis, size)
-    return item
+    # torch takes no other ints, and would read uint8 as bools.
+    return (
+        item if dtype in ("bool", "int32", "int64") else backend.xp.astype(item, backend.xp.int32)
+    )
 
 
 def _check_range(least: int, most: int, axis: int, size: int) -> None:

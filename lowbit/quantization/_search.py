@@ -57,7 +57,9 @@ def _offsets(scheme: Scheme) -> tuple[int, ...]:
     """Steps of an eighth of a binade, or else of one code, that span a binade or more."""
     if scheme._has_power_of_two_scales:
         return 0, 1, -1
-    steps = {(eighths << scheme.scale.mantissa_bits) // 8 for eighths in range(-2, 8)}
+    # Elements of many binades lose nothing by a larger scale, and so have no cause to clip.
+    first = 0 if scheme.element.exponent_bits >= 4 else -2
+    steps = {(eighths << scheme.scale.mantissa_bits) // 8 for eighths in range(first, 8)}
     return tuple(sorted(steps, key=lambda step: (abs(step), step)))
 
 

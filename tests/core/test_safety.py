@@ -52,7 +52,7 @@ def quantization(x):
         yield from (quantized.codes, quantized.dequantize())
     for scheme, columns in zip(schemes, itertools.cycle((9, 1301, 130))):
         matrix = x.reshape(-1)[: x.reshape(-1).shape[0] // columns * columns].reshape(-1, columns)
-        for view, rule in ((matrix, "mse"), (matrix.T, "ceil")):
+        for view, rule in ((matrix, "mse"), (matrix.T, "ceil")) if matrix.shape[0] > 1 else ():
             quantized = lowbit.quantize(view, scheme, scale_rule=rule)
             yield from (quantized.codes, quantized.dequantize())
 

@@ -15,7 +15,13 @@ X = weights((3, 20, 70)) * np.float32([1, 30, 0.1])[:, None, None]
 TILES = Scheme("e2m1", (16, 16), "e4m3", global_scale=True)
 INDICES = [
     *[0, -1, np.int64(1), np.s_[1:], np.s_[::-1], np.s_[2:1], [2, -3, 2], [], ..., ()],
-    *[np.array([[0, 1], [2, 2]]), np.array(1), np.array([True, False, True]), [True, True, False]],
+    *[
+        np.array([[0, 1], [2, 2]]),
+        np.array(1),
+        np.uint8([2, 0, 1]),
+        np.array([True, False, True]),
+        [True, True, False],
+    ],
     *[np.s_[1, 17], np.s_[:, -1], np.s_[:, 16:], np.s_[:, :5], np.s_[:, 3:18], np.s_[:, 18:2:-3]],
     *[np.s_[1, [19, 0]], np.s_[[1, 0], 4], np.s_[..., ::2, :], np.s_[:, 16:3], np.s_[..., :8]],
 ]

@@ -71,9 +71,9 @@ void sum_errors(const Search& search, const typename F::Bits* in, size_t blocks,
   }
 }
 
-inline void find_ratios(size_t count, Candidates& candidates) {
+inline void find_ratios(size_t count, size_t blocks, Candidates& candidates) {
   for (size_t each = 0; each < count; ++each) {
-    for (size_t at = 0; at < kSearchedBlocks; at += kFloats) {
+    for (size_t at = 0; at < blocks; at += kFloats) {
       store(candidates.ratios[each] + at,
             load<F32>(candidates.divisors[0] + at) / load<F32>(candidates.divisors[each] + at));
     }

@@ -107,8 +107,8 @@ struct QuantizationKernels {
   bool (*transpose)(size_t size, const void* from, size_t pitch, void* to, size_t to_pitch,
                     size_t rows, size_t columns);
 
-  // Sets the ratios of `count` candidates.
-  void (*find_ratios)(size_t count, Candidates&);
+  // Sets the ratios of `count` candidates, for the blocks and the rest of their last vector.
+  void (*find_ratios)(size_t count, size_t blocks, Candidates&);
   // Each candidate's squared error in each block of `span` elements, which is a power of two.
   void (*sum_errors)(const Search&, Dtype, const void* in, size_t blocks, size_t span,
                      const Candidates&, SearchTable& sums);

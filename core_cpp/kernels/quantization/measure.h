@@ -39,6 +39,12 @@ class Maxima {
         of_length(std::integral_constant<size_t, 16>{});
       } else if (block == 32) {
         of_length(std::integral_constant<size_t, 32>{});
+      } else if (block < kStep) {
+        const size_t group = block * kFloats;
+        const auto leaf = [&](size_t i) { return first_sizes(in + i * block, block, kStep); };
+        for (; count >= group + kStep; count -= group, in += group) {
+          raise_next(widened(tree<kFloats>(0, leaf, larger)));
+        }
       }
     }
     for (size_t left_in_row = row; count > 0;) {
