@@ -30,6 +30,7 @@ nav:
       - random-stream.md
       - frameworks.md
       - quantization.md
+      - linear.md
       - optimizers.md
   - Stay in range:
       - stensor.md
