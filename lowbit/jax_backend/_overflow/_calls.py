@@ -15,7 +15,8 @@ import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
-from lowbit.jax_backend._overflow import _nnx
+from lowbit.jax_backend import _nnx
+from lowbit.jax_backend._overflow import _scopes
 
 ARRAY_TYPES = (jax.Array, np.ndarray, np.generic)
 
@@ -84,7 +85,7 @@ def trace(
     def flat(*leaves: jax.Array) -> list[jax.Array]:
         nest, objects = shell.filled(leaves)
         args, kwargs = nest.pop("args"), nest.pop("kwargs")
-        with _nnx.named_scopes(objects):
+        with _scopes.named_scopes(objects):
             result = _nnx.holding(fn, nest)(*args, **kwargs)
         outer, outputs, _ = emptied((result, _nnx.split(objects)[1]), (jax.Array,))
         shells.append(outer)

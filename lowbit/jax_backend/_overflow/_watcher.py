@@ -20,8 +20,8 @@ from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from lowbit import _native
 from lowbit.formats import Format
-from lowbit.jax_backend import _internals
-from lowbit.jax_backend._overflow import _calls, _interpreter, _nnx
+from lowbit.jax_backend import _internals, _nnx
+from lowbit.jax_backend._overflow import _calls, _interpreter
 from lowbit.jax_backend._overflow._calls import Shell
 from lowbit.jax_backend._overflow._graph import Graph
 from lowbit.jax_backend._overflow._logs import Logs

@@ -1,8 +1,6 @@
-"""Flax NNX modules hold state that a call changes, and have no name scopes of their own.
+"""Flax NNX modules have no name scopes of their own.
 
-In ``watch(lambda x: model(x))``, `held_by` finds `model`, whose arrays become arguments, and
-`holding` runs the lambda on a traced copy of it. Meanwhile `named_scopes` gives ``model.layers[0]``
-the scope "layers/0". Afterwards `update` writes new state, such as batch statistics, back.
+While `watch` traces a model, `named_scopes` gives ``model.layers[0]`` the scope "layers/0".
 """
 
 from __future__ import annotations
@@ -10,16 +8,13 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import functools
-import inspect
-import sys
 import threading
-import types
 from collections.abc import Iterator, Sequence
 from typing import Any, Callable, NamedTuple
 
 import jax
 
-from lowbit.overflow import _nests
+from lowbit.jax_backend import _nnx
 
 
 class _Naming(NamedTuple):
@@ -38,55 +33,10 @@ _wrapping_lock = threading.Lock()
 _named = jax.make_user_context(False) if hasattr(jax, "make_user_context") else None
 
 
-def _nnx() -> Any:
-    return sys.modules.get("flax.nnx")
-
-
-def is_object(value: object) -> bool:
-    nnx = _nnx()
-    return nnx is not None and isinstance(value, getattr(nnx, "Pytree", None) or nnx.Object)
-
-
-def held_by(fn: Callable[..., Any]) -> dict[str, object]:
-    """The objects that `fn` is, is bound to, or names in its code."""
-    found = {"self": fn.__self__ if inspect.ismethod(fn) else fn}
-    if _nnx() is not None and inspect.isfunction(fn):
-        found = _nests.captured(fn)
-    return {name: value for name, value in found.items() if is_object(value)}
-
-
-def holding(fn: Callable[..., Any], objects: dict[str, Any]) -> Callable[..., Any]:
-    """`fn` with other objects in the place of those that it holds."""
-    if not objects:
-        return fn
-    if not inspect.isfunction(fn):
-        owner = objects["self"]
-        return types.MethodType(fn.__func__, owner) if inspect.ismethod(fn) else owner
-    cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or ()))
-    named = {name: value for name, value in objects.items() if name not in cells}
-    cells.update({name: types.CellType(objects[name]) for name in cells if name in objects})
-    scope = {**fn.__globals__, **named} if named else fn.__globals__
-    twin = types.FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, (*cells.values(),))
-    twin.__kwdefaults__ = fn.__kwdefaults__
-    return twin
-
-
-def split(objects: Sequence[object]) -> tuple[object, object]:
-    """What is static in them, and their arrays."""
-    return _nnx().split(tuple(objects)) if objects else (None, None)
-
-
-def merge(static: object, state: object) -> Sequence[object]:
-    return () if static is None else _nnx().merge(static, state)
-
-
-def update(objects: Sequence[object], state: object) -> None:
-    if objects:
-        _nnx().update(tuple(objects), state)
-
-
 def _modules(root: object) -> list[tuple[tuple[str | int, ...], object]]:
-    return [each for each in _nnx().iter_graph(root) if isinstance(each[1], _nnx().Module)]
+    return [
+        each for each in _nnx.module().iter_graph(root) if isinstance(each[1], _nnx.module().Module)
+    ]
 
 
 def _path(module: object, holders: Sequence[object]) -> str:
@@ -137,7 +87,9 @@ def named_scopes(objects: Sequence[object]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         if objects:
             bases = {kind for _, each in _modules(tuple(objects)) for kind in type(each).__mro__}
-            kinds = {k for k in bases if issubclass(k, _nnx().Module) and "__call__" in vars(k)}
+            kinds = {
+                k for k in bases if issubclass(k, _nnx.module().Module) and "__call__" in vars(k)
+            }
             stack.callback(_naming.reset, _naming.set(_Naming(objects, kinds, [])))
             for context in [*map(_wrapped, kinds), *([_named(True)] if _named else [])]:
                 stack.enter_context(context)

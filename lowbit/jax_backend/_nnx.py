@@ -1,0 +1,64 @@
+"""Flax NNX modules hold state that a call changes, which a traced call must take and give back.
+
+For ``lambda x: model(x)``, `held_by` finds `model`, whose arrays become arguments, and `holding`
+runs the lambda on a traced copy of it. Afterwards `update` writes new state, such as batch
+statistics, back.
+"""
+
+from __future__ import annotations
+
+import inspect
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any, Callable
+
+from lowbit.overflow import _nests
+
+
+def module() -> Any:
+    """`flax.nnx`, or None if it is not imported."""
+    return sys.modules.get("flax.nnx")
+
+
+def is_object(value: object) -> bool:
+    nnx = module()
+    return nnx is not None and isinstance(value, getattr(nnx, "Pytree", None) or nnx.Object)
+
+
+def held_by(fn: Callable[..., Any]) -> dict[str, object]:
+    """The objects that `fn` is, is bound to, or names in its code."""
+    found = {"self": fn.__self__ if inspect.ismethod(fn) else fn}
+    if module() is not None and inspect.isfunction(fn):
+        found = _nests.captured(fn)
+    return {name: value for name, value in found.items() if is_object(value)}
+
+
+def holding(fn: Callable[..., Any], objects: dict[str, Any]) -> Callable[..., Any]:
+    """`fn` with other objects in the place of those that it holds."""
+    if not objects:
+        return fn
+    if not inspect.isfunction(fn):
+        owner = objects["self"]
+        return types.MethodType(fn.__func__, owner) if inspect.ismethod(fn) else owner
+    cells = dict(zip(fn.__code__.co_freevars, fn.__closure__ or ()))
+    named = {name: value for name, value in objects.items() if name not in cells}
+    cells.update({name: types.CellType(objects[name]) for name in cells if name in objects})
+    scope = {**fn.__globals__, **named} if named else fn.__globals__
+    twin = types.FunctionType(fn.__code__, scope, fn.__name__, fn.__defaults__, (*cells.values(),))
+    twin.__kwdefaults__ = fn.__kwdefaults__
+    return twin
+
+
+def split(objects: Sequence[object]) -> tuple[object, object]:
+    """What is static in them, and their arrays."""
+    return module().split(tuple(objects)) if objects else (None, None)
+
+
+def merge(static: object, state: object) -> Sequence[object]:
+    return () if static is None else module().merge(static, state)
+
+
+def update(objects: Sequence[object], state: object) -> None:
+    if objects:
+        module().update(tuple(objects), state)
