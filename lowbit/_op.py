@@ -17,7 +17,16 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Callable, Generic, Literal, Optional, Protocol, TypeVar
+from typing import (
+    TYPE_CHECKING,
+    Callable,
+    Generic,
+    Literal,
+    NamedTuple,
+    Optional,
+    Protocol,
+    TypeVar,
+)
 
 import numpy as np
 
@@ -27,6 +36,7 @@ from lowbit._typing import Array, Shape
 if TYPE_CHECKING:
     from lowbit._native import Host
     from lowbit.backend import Backend
+    from lowbit.formats import Format
 
 Plan = TypeVar("Plan")
 Result = tuple[Shape, str]
@@ -55,6 +65,14 @@ class Call(Generic[Plan]):
     examples: int = 0
     shape: Shape = ()
     eager: bool = False
+
+
+class Loss(NamedTuple):
+    """What an operator gives up: it rounds its first array to `fmt`, if `scaled` with scales."""
+
+    name: str  # That of the public function, for a report.
+    fmt: Format
+    scaled: bool = False
 
 
 class Launch(Protocol):
@@ -119,6 +137,14 @@ class Op(ABC, Generic[Plan]):
         """That of one variable, in any dtype. The call has its shape, and the result's gradient in
         the place of each variable."""
         return call.arrays[0]
+
+    def loss(self, plan: Plan) -> Loss | None:
+        """For `watch`. Without one, the operator is judged by its results, as any other is."""
+        return None
+
+    def kept(self, backend: Backend, call: Call[Plan], results: Sequence[Array]) -> Array:
+        """The floats that are left of the first array after a `loss`."""
+        return results[0]
 
     def can_trace(self, plan: Plan) -> bool:
         """False if the portable path branches on values, which torch can't trace."""

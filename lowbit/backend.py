@@ -17,7 +17,7 @@ from lowbit._typing import Array, Key, Offset
 if TYPE_CHECKING:
     from lowbit._native import Host
     from lowbit.formats import Format
-    from lowbit.overflow import Report
+    from lowbit.overflow import DriftReport, Report
     from lowbit.stable import STensor
     from lowbit.stable._portable import Parts
 
@@ -177,6 +177,9 @@ class Backend(ABC):
     def _watcher(
         self, fn: Callable[..., _T], fits: Format | None
     ) -> Callable[..., tuple[_T, Report]]:
+        raise NotImplementedError
+
+    def _drifter(self, fn: Callable[..., _T], fmt: Format) -> Callable[..., tuple[_T, DriftReport]]:
         raise NotImplementedError
 
     # For STensor.

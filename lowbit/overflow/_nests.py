@@ -9,6 +9,7 @@ from __future__ import annotations
 import array
 import contextlib
 import enum
+import functools
 import numbers
 import types
 from collections import deque
@@ -99,6 +100,17 @@ def captured(function: types.FunctionType) -> dict[str, Any]:
         with contextlib.suppress(ValueError):  # It is not bound yet.
             found[name] = cell.cell_contents
     return found
+
+
+def held_by(fn: object) -> list[object]:
+    """What a function refers to, or what a partial or a bound method holds."""
+    if isinstance(fn, functools.partial):
+        return [fn.func, fn.args, fn.keywords, held_by(fn.func)]
+    if isinstance(fn, types.MethodType):
+        return [fn.__self__]
+    if isinstance(fn, types.FunctionType):
+        return [captured(fn), fn.__defaults__, fn.__kwdefaults__]
+    return []
 
 
 def _is_plain(value: object) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from lowbit import _native as _core
 from lowbit._native import Host
-from lowbit._op import Call, Cut, Launch, Op, Result, Split
+from lowbit._op import Call, Cut, Launch, Loss, Op, Result, Split
 from lowbit._typing import Array
 from lowbit.backend import Backend
 from lowbit.quantization import _native, _plan, _portable
@@ -27,6 +27,9 @@ class _FromFloats(Op[Quantization]):
 
     def reads_stream(self, plan: Quantization) -> bool:
         return plan.reads_stream()
+
+    def loss(self, plan: Quantization) -> Loss:
+        return Loss(self.name, plan.scheme.element, scaled=True)
 
     def check(self, backend: Backend, call: _Call) -> None:
         plan, (x, *peak) = call.plan, call.arrays
@@ -55,6 +58,11 @@ class _Quantize(_FromFloats):
 
     def portable(self, backend: Backend, call: _Call) -> list[Array]:
         return _portable.quantize(backend, call.plan, call.stream, call.examples, *call.arrays)
+
+    def kept(self, backend: Backend, call: _Call, results: Sequence[Array]) -> Array:
+        back = Call(call.plan._replace(rounding="nearest"), results, shape=call.arrays[0].shape)
+        values: Array = backend._run(DEQUANTIZE, back)[0]
+        return values
 
     def fits_core(self, call: _Call) -> bool:
         return 0 not in call.arrays[0].shape and _runs(call) is not None
@@ -137,9 +145,7 @@ class _FakeQuantize(_FromFloats):
         return [(call.arrays[0].shape, call.plan.dtype)]
 
     def portable(self, backend: Backend, call: _Call) -> list[Array]:
-        parts = backend._run(QUANTIZE, call)
-        back = Call(call.plan._replace(rounding="nearest"), parts, shape=call.arrays[0].shape)
-        return list(backend._run(DEQUANTIZE, back))
+        return [QUANTIZE.kept(backend, call, backend._run(QUANTIZE, call))]
 
     def splits(self, call: _Call) -> list[Split]:
         return [[values, values] for values, _, _ in _between_blocks(call)]

@@ -10,7 +10,7 @@ import numpy as np
 from lowbit import _native
 from lowbit._conversion import Conversion, Regrouping
 from lowbit._native import Host
-from lowbit._op import Call, Launch, Op, Result, Split
+from lowbit._op import Call, Launch, Loss, Op, Result, Split
 from lowbit._stream import Stream
 from lowbit._typing import Array
 from lowbit.backend import Backend
@@ -29,6 +29,19 @@ class _Convert(Op[Conversion]):
 
     def has_gradient(self, plan: Conversion) -> bool:
         return plan.has_gradient()
+
+    def loss(self, plan: Conversion) -> Loss | None:
+        if plan.operation not in ("encode", "round_to"):
+            return None
+        casts = plan.operation == "encode" and plan.has_gradient()
+        return Loss("cast" if casts else plan.operation, plan.fmt)
+
+    def kept(self, backend: Backend, call: Call[Conversion], results: Sequence[Array]) -> Array:
+        if call.plan.has_gradient():
+            return results[0]
+        back = Conversion("decode", call.plan.fmt, call.plan.result, "float32")
+        values: Array = backend._run(self, Call(back, results))[0]
+        return values
 
     def check(self, backend: Backend, call: Call[Conversion]) -> None:
         plan, (x,) = call.plan, call.arrays

@@ -72,6 +72,7 @@ def test_json_version_1_stays_as_it_is():
             {"module": "", "phase": "forward", "format": "fp16", "absmin": 2, "absmax": 131072}
         ],
         "notes": [],
+        "unsure": [],
     }
 
 

@@ -64,6 +64,23 @@ PRODUCTS = frozenset({F.MULTIPLY, F.DIVIDE, F.POWER, F.CAST})
 SHRINKING = PRODUCTS | {F.ADD, F.EXP, F.CONTRACT, F.POINTWISE, F.OTHER}
 
 
+# Only an underflow makes their result zero, unless an operand is zero or infinite.
+VANISHING = frozenset(
+    {"exp", "exp2", "erfc", "special_erfc", "sigmoid", "logistic", "igammac", "prod", "cumprod"}
+    | {"reduce_prod"}
+)
+
+
+def accumulates(name: str) -> bool:
+    """Whether the operation may add a small update to one of its operands."""
+    return _BY_NAME.get(name) is F.ADD or name in ("addcmul", "addcdiv", "lerp", "step")
+
+
+def divisor_of(name: str, family: Family) -> int:
+    """The operand whose zeros may make an inf."""
+    return 2 if name == "addcdiv" else 0 if family in (F.POWER, F.LOG, F.INVERT) else -1
+
+
 def family_of(name: str, elementwise: bool = False) -> Family:
     if "attention" in name:
         return F.SOFTMAX

@@ -7,18 +7,24 @@ once its value is hidden and then used, or reaches a result.
 In float16, x * rsqrt(mean(x * x)) overflows at x = 300. The product is the origin, and its inf is
 *carried* through the mean. rsqrt makes it 0, so it is now *hidden*, and the last product, a result,
 condemns it. In tanh(x * x) the same origin is absorbed, since 1 is right, and stays harmless.
+
+The zeros that an underflow leaves are followed too. In log(erfc(x)), the inf of log(0) has the
+underflow of erfc for its cause, so that is blamed with it, and comes first.
 """
 
 from __future__ import annotations
 
 import enum
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from lowbit.overflow._watching.families import ELEMENTWISE, F, Operation
-from lowbit.overflow._watching.ledger import Origin
-from lowbit.overflow._watching.measure import Measure, is_mask
+from lowbit.overflow._watching.families import ELEMENTWISE, F, Operation, divisor_of
+from lowbit.overflow._watching.ledger import NOWHERE, Origin
+from lowbit.overflow._watching.measure import LEAST_MASK, Measure, is_mask
+from lowbit.overflow._watching.origins import MASK_COUNTED, divides_by_zero
+
+_MOST_FOLLOWED = 16
 
 
 class Taint(NamedTuple):
@@ -27,25 +33,62 @@ class Taint(NamedTuple):
     # For each, about how large the value would be that the inf stands for.
     carried: dict[Origin, float]
     hidden: frozenset[Origin] = frozenset()
+    lost: frozenset[Origin] = frozenset()  # Underflows, of which its zeros may come.
 
     def condemn(self, measure: Measure | None = None) -> None:
         """Blames the origins, as the array is a result. `measure` may show a slice to be clean."""
         for origin in self.hidden:
-            origin.harmful = True
+            origin.blame()
         for origin in self.carried:
-            if measure is None or measure.bad or origin.predicted:
-                origin.harmful = True
+            if is_right(origin):
+                if measure is not None and (measure.nan or measure.positive_inf):
+                    origin.blame()
+            elif measure is None or measure.bad or origin.predicted or origin.kind == "underflow":
+                origin.blame()
+
+
+def is_right(origin: Origin) -> bool:
+    """Whether its -inf is the right value, as it stands for a mask."""
+    return origin.mask and origin.kind == "overflow" and not origin.predicted
+
+
+def explains(taints: Sequence[Taint | None]) -> bool:
+    """Whether the infs of the operands may be more than masks."""
+    return any(not is_right(origin) for taint in taints if taint for origin in taint.carried)
 
 
 def merge(taints: Sequence[Taint | None]) -> Taint | None:
     carried: dict[Origin, float] = {}
-    hidden: frozenset[Origin] = frozenset()
+    hidden = lost = frozenset[Origin]()
     for taint in taints:
         if taint is not None:
-            hidden |= taint.hidden
+            hidden, lost = hidden | taint.hidden, lost | taint.lost
             for origin, size in taint.carried.items():
                 carried[origin] = min(size, carried.get(origin, size))
-    return Taint(carried, hidden) if carried or hidden else None
+    return Taint(carried, hidden, lost) if carried or hidden or lost else None
+
+
+def bundled(taint: Taint) -> Taint:
+    """The same with few origins, so that a sum of thousands of bad terms is followed as fast as
+    one. Origins that would fare alike are replaced by one, whose causes they are."""
+    if max(map(len, taint)) <= _MOST_FOLLOWED:
+        return taint
+    carried = {
+        bundle: min(taint.carried[origin] for origin in bundle.causes)
+        for bundle in _bundles(taint.carried)
+    }
+    return Taint(carried, frozenset(_bundles(taint.hidden)), frozenset(_bundles(taint.lost)))
+
+
+def _bundles(origins: Iterable[Origin]) -> Iterable[Origin]:
+    bundles: dict[object, Origin] = {}
+    for each in origins:
+        key = each.kind, each.mask, each.family is F.EXP, each.fmt, each.excuse
+        if key not in bundles:
+            bundles[key] = Origin(each.ledger, NOWHERE, each.family, each.fmt, each.finding)
+            bundles[key].mask, bundles[key].excuse = each.mask, each.excuse
+        bundles[key].causes.add(each)
+    return bundles.values()
 
 
 class _Fate(enum.Enum):
@@ -59,11 +102,16 @@ PASSED, ABSORBED, HIDDEN = _Fate
 
 def follow(op: Operation, taints: Sequence[Taint | None], born: Sequence[Origin]) -> Taint | None:
     """The result's taint, from those of the operands and the origins that `op` is."""
-    carried = {origin: origin.size for origin in born if origin.kind != "underflow"}
+    carried = {x: x.size for x in born if x.kind != "underflow" or x.finding.pending}
+    lost = {origin for origin in born if origin.kind == "underflow"}
     hidden: set[Origin] = set()
     for index, taint in enumerate(taints):
         if taint is None:
             continue
+        for origin in born:
+            origin.follows(_causes(origin, op, index, taint))
+        if op.result.zero and op.family in _KEEPING_ZEROS:
+            lost |= taint.lost
         if op.family in ELEMENTWISE or op.family is F.MOVE:
             hidden |= taint.hidden
         else:
@@ -79,16 +127,46 @@ def follow(op: Operation, taints: Sequence[Taint | None], born: Sequence[Origin]
                 size = 0 if origin.predicted and _may_cancel(op) else _resized(op, index, size)
                 carried[origin] = min(size, carried.get(origin, size))
     hidden = {origin for origin in hidden if not origin.harmful}
-    return Taint(carried, frozenset(hidden)) if carried or hidden else None
+    lost = {origin for origin in lost if not origin.harmful}
+    found = Taint(carried, frozenset(hidden), frozenset(lost))
+    return found if any(found) else None
 
 
 _DROPPING = (F.SELECT, F.MOVE, F.CLAMP, F.REPLACE, F.EXTREME)
-_LEAST_MASK = 1e8  # Much code masks with -1e9.
+_KEEPING_ZEROS = {F.ADD, F.MULTIPLY, F.DIVIDE, F.POWER, F.ROOT, F.CAST, F.POINTWISE, F.MOVE, F.SUM}
+_KEEPING_ZEROS |= {F.CLAMP, F.OTHER}
+
+
+def _causes(origin: Origin, op: Operation, index: int, taint: Taint) -> list[Origin]:
+    """Those origins in one operand's taint from which `origin`, which `op` is, follows."""
+    operand, causes = op.operands[index], []
+    if operand.inf and (origin.kind == "nan" or origin.finding.detail == MASK_COUNTED):
+        causes += [each for each in taint.carried if each.kind != "underflow"]
+    divides = index == divisor_of(op.name, op.family) % len(op.operands)
+    if divides and operand.zero and divides_by_zero(origin.finding):
+        causes += taint.lost
+    return causes
+
+
+def _fate_of_zeros(op: Operation, index: int, origin: Origin) -> _Fate:
+    """Of an array that a cast has lost. As a bias beside normal values, it was nothing anyway."""
+    if op.family in (F.MOVE, F.CAST) and op.result.absmax < origin.fmt.min_normal:
+        return PASSED
+    first = op.name in ("addmm", "addmv", "addbmm", "baddbmm")
+    third = (op.family is F.CONTRACT or "norm" in op.name) and not op.name.endswith("backward")
+    adds = op.family is F.ADD or (index == 0 if first else third and index == 2)
+    if not adds or op.result.absmax < origin.fmt.min_normal:
+        origin.blame()
+    return ABSORBED
 
 
 def _fate(op: Operation, index: int, origin: Origin, size: float) -> _Fate:
     operand, family = op.operands[index], op.family
+    if origin.kind == "underflow":
+        return _fate_of_zeros(op, index, origin)
     if family is F.INSPECT or not (operand.bad or origin.predicted):
+        return ABSORBED
+    if op.name == "ctc_loss_backward" and not op.result.bad:  # It was told to zero infinities.
         return ABSORBED
     if operand.nan and op.result.nan:
         return PASSED
@@ -139,7 +217,7 @@ def _may_tie(op: Operation, operand: Measure, origin: Origin) -> bool:
     A plain softmax of such a row is NaN. Attention gives zeros, and a ranking the first of them.
     """
     quiet = op.family is F.RANK or op.name == "safe_softmax" or "attention" in op.name
-    masks = origin.mask or (origin.finding.magnitude or 0) >= _LEAST_MASK
+    masks = origin.mask or (origin.finding.magnitude or 0) >= LEAST_MASK
     return quiet and operand.inf > 1 and not masks
 
 

@@ -21,6 +21,7 @@ TALLY_LENGTH = EDGES + 2
 
 # Nothing computes magnitudes like these: they are masks, made from the lowest value of a dtype.
 _MASK = 2.0**120
+LEAST_MASK = 1e8  # Much code masks with -1e9.
 _ends: dict[str, tuple[float, float]] = {}
 
 
@@ -65,6 +66,11 @@ def is_mask(absmax: float, fmt: Format) -> bool:
         fmt._spec, (fmt.max * (255 / 256), fmt.max + fmt.ulp(fmt.max) / 2)
     )
     return absmax >= least and (absmax >= _MASK or absmax < beyond)
+
+
+def is_sentinel(absmax: float) -> bool:
+    """Whether a magnitude is a huge power of ten, such as people write for an infinite one."""
+    return absmax >= 0.99 * LEAST_MASK and abs(math.remainder(math.log10(absmax), 1)) < 0.002
 
 
 class Gauge:

@@ -9,12 +9,32 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Callable, NamedTuple
 
-from lowbit.overflow._watching.families import PRODUCTS, SHRINKING, F, Operation, repeats
-from lowbit.overflow._watching.measure import Measure, is_mask
+from lowbit.formats import E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16, Format
+from lowbit.overflow._watching.families import (
+    PRODUCTS,
+    SHRINKING,
+    VANISHING,
+    F,
+    Operation,
+    divisor_of,
+    repeats,
+)
+from lowbit.overflow._watching.measure import Measure, is_mask, is_sentinel
 
 # A smaller loss to underflow is ordinary rounding: most float16 products have some.
 LEAST_SHARE = 0.01
+# To clip a few outliers is what a clamp before a cast is for.
+_LEAST_CLAMPED = 0.05
+
+# The details that have advice of their own.
 ALL_MASKED = "a row is all -inf"
+NO_LABELS = "0/0, as no label counts"
+NO_ALIGNMENT = "no alignment fits, as a target is longer than its input"
+MASK_COUNTED = "a masked, infinite value counts in the total"
+BEYOND_FORMAT = "a value is beyond the format's range"
+CLAMPED = "clamped before a cast"
+SCALE_TOO_SMALL = "the scale saturated"
+SCALE_TOO_LARGE = "no scale is small enough, so all is lost to zero"
 
 
 class Finding(NamedTuple):
@@ -26,10 +46,19 @@ class Finding(NamedTuple):
     harmful: bool = False  # Whatever comes of it.
     mask: bool = False  # It only made a mask, which stands for -inf, into -inf.
     inherited: bool = False  # It came from outside the watched operations.
+    quiet: bool = False  # It is so common that it is listed only if it does harm.
+    pending: bool = False  # An underflow of everything: harmful unless it was only a bias.
 
 
-def find(op: Operation) -> Iterator[Finding]:
+def find(op: Operation, tainted: bool = True) -> Iterator[Finding]:
+    """Without `tainted`, the infs of the operands are known to be masks, or to have come in."""
     result = op.result
+    if result.inf and "ctc_loss" in op.name and not op.name.endswith("backward"):
+        yield Finding("divide_by_zero", NO_ALIGNMENT, result.inf, result.inf / result.size)
+        return
+    if result.inf and not tainted and _counts_a_mask(op):
+        share = result.inf / result.size
+        yield Finding("divide_by_zero", MASK_COUNTED, result.inf, share, mask=True)
     overflowed = _overflowed(op)
     if overflowed:
         yield _overflow(op, overflowed)
@@ -43,6 +72,59 @@ def find(op: Operation) -> Iterator[Finding]:
         yield Finding("nan", _why_nan(op), count, count / result.size)
     if result.zero and op.family in SHRINKING:
         yield from _underflow(op)
+    elif result.zero and op.name in VANISHING:
+        yield from _vanished(op)
+    elif op.name == "erf" and result.absmax == 1:  # As in 1 + erf(x), a normal distribution.
+        yield Finding("underflow", "its tail is lost", 1, 1 / result.size, quiet=True)
+
+
+def of_rounding(op: Operation, scaled: bool) -> Iterator[Finding]:
+    """For lowbit's own operators, whose one operand is rounded to `op.fmt`, perhaps with scales."""
+    (given,), kept = op.operands, op.result
+    if kept.nan > given.nan and not (scaled and given.nan):
+        count = kept.nan - given.nan
+        if given.inf and (scaled or op.exact is None or not op.exact.over):
+            yield Finding("nan", "an input holds inf", count, count / kept.size)
+        else:
+            yield Finding("nan", BEYOND_FORMAT, count, count / kept.size, given.absmax)
+    elif scaled and given.absmax > 2 * kept.absmax > 0 and not kept.bad:
+        yield Finding("overflow", SCALE_TOO_SMALL, 1, 1 / kept.size, given.absmax, harmful=True)
+    elif kept.inf > given.inf or (not scaled and op.exact is not None and op.exact.over):
+        yield _overflow(op, max(kept.inf - given.inf, op.exact.over if op.exact else 0))
+    lost, nonzero = kept.zero - given.zero, given.size - given.zero
+    if lost <= 0:
+        return
+    if not scaled:
+        yield _lost(op, lost, nonzero, given.absmin)
+    elif lost == nonzero:
+        yield Finding("underflow", SCALE_TOO_LARGE, lost, 1.0, given.absmin, harmful=True)
+    else:
+        yield Finding("underflow", "", lost, lost / nonzero, quiet=True)
+
+
+def ending_near(bound: float) -> list[Format]:
+    """The formats for which a clamp to `bound` prepares a cast."""
+    formats = (E4M3, E4M3FNUZ, E5M2, E5M2FNUZ, FP16)
+    return [fmt for fmt in formats if 0.9 * fmt.max <= abs(bound) <= fmt.max]
+
+
+def clamped(given: Measure, fmt: Format) -> Iterator[Finding]:
+    """For an array, gauged for `fmt`, that was clamped to that format's end and then cast to it."""
+    masks = not given.positive_inf and (is_mask(given.absmax, fmt) or is_sentinel(given.absmax))
+    if given.over >= max(_LEAST_CLAMPED * given.size, 2) and not masks:
+        share = given.over / given.size
+        yield Finding("overflow", CLAMPED, given.over, share, given.absmax, harmful=True)
+
+
+def divides_by_zero(finding: Finding) -> bool:
+    return finding.detail in _EXACT_INFS.values() or "0/0" in finding.detail
+
+
+def _counts_a_mask(op: Operation) -> bool:
+    totals = op.name in ("sum", "reduce_sum", "mean") or op.name.startswith("nll_loss")
+    if op.name == "neg":  # As from a log-probability to a loss.
+        return bool(op.result.positive_inf and not op.result.negative_inf)
+    return totals and not op.name.endswith("backward") and any(x.inf for x in op.operands)
 
 
 def inherited(measure: Measure, op: Operation, name: str = "an input") -> Iterator[Finding]:
@@ -52,7 +134,9 @@ def inherited(measure: Measure, op: Operation, name: str = "an input") -> Iterat
         yield Finding("nan", f"{name} already holds NaN", measure.nan, share, inherited=True)
     if measure.over and not is_mask(measure.absmax, op.fmt):
         share, detail = measure.over / measure.size, f"{name} does not fit"
-        yield Finding("overflow", detail, measure.over, share, measure.absmax, inherited=True)
+        mask = is_sentinel(measure.absmax) and not measure.positive_inf
+        found = Finding("overflow", detail, measure.over, share, measure.absmax)
+        yield found._replace(mask=mask, inherited=True)
 
 
 def _unexplained(
@@ -89,14 +173,21 @@ def _overflowed(op: Operation) -> int:
 def _overflow(op: Operation, count: int) -> Finding:
     exact = op.exact if op.exact is not None and op.exact.over else None
     mask = not (exact or op.result).positive_inf and any(
-        is_mask(each.absmax, op.fmt) for each in op.operands
+        is_mask(each.absmax, op.fmt) or _is_passed_on(each, exact, op.fmt) for each in op.operands
     )
     magnitude = None if exact is None or mask else exact.absmax
     detail = "a mask became -inf" if mask else ""
     saturated = not op.result.bad
     if saturated:
         detail = "the cast saturated"
-    return Finding("overflow", detail, count, count / op.result.size, magnitude, saturated, mask)
+    share = count / op.result.size
+    return Finding("overflow", detail, count, share, magnitude, saturated and not mask, mask)
+
+
+def _is_passed_on(operand: Measure, exact: Measure | None, fmt: Format) -> bool:
+    """Whether what overflowed is the operand's own mask, such as -1e9."""
+    same = exact is None or 0.99 * operand.absmax < exact.absmax < 1.01 * operand.absmax
+    return same and operand.absmax > fmt.max and is_sentinel(operand.absmax)
 
 
 _EXACT_INFS = {F.INVERT: "1 / 0", F.POWER: "0 to a negative power", F.LOG: "log(0)"}
@@ -110,8 +201,8 @@ def _exact_infs(op: Operation) -> int:
     count = _unexplained(op, lambda m: m.inf - m.over, op.exact)
     if op.family is F.LOG:
         return max(count, 0)
-    divisor = op.operands[0 if op.family is F.POWER else -1]
-    if op.exact is None and op.family in (F.POINTWISE, F.OTHER):
+    divisor = op.operands[min(divisor_of(op.name, op.family), len(op.operands) - 1)]
+    if op.exact is None and op.family in (F.POINTWISE, F.OTHER) and op.name != "addcdiv":
         return 0
     if op.exact is None and op.family is F.POWER and divisor.absmax > 1:
         return 0
@@ -125,13 +216,15 @@ def _why_nan(op: Operation) -> str:
         cases = {"0/0": first.zero and last.zero, "inf/inf": first.inf and last.inf}
     elif op.name == "addcdiv" and len(op.operands) >= 3:
         cases = {"0/0": op.operands[1].zero and op.operands[2].zero}
+    elif op.name.startswith("nll_loss"):
+        cases = {NO_LABELS: not inf}
     elif op.family is F.SOFTMAX or "softmax" in op.name:
         above = any(m.positive_inf for m in op.operands)
         cases = {"inf - inf": above, ALL_MASKED: inf and not above}
     elif op.family is F.CAST:
         cases = {f"{op.fmt} has no inf": inf}
     elif op.name in ("convert", "lowbit_convert"):  # lowbit's own rounding.
-        cases = {"a value is beyond the format's range": True}
+        cases = {BEYOND_FORMAT: True}
     elif op.family in (F.ROOT, F.LOG, F.INVERT, F.POWER):
         cases = {"a negative argument": True}
     else:
@@ -156,9 +249,32 @@ def _underflow(op: Operation) -> Iterator[Finding]:
         lost, smallest = _lost_by_counts(op), None
         kept = result.size - result.zero + round(lost)
     if lost >= 1 and lost >= LEAST_SHARE * kept:
-        # Beside a normal value, the loss is less than that value's own rounding error.
-        harmful = (exact or result).absmax < op.fmt.min_normal
-        yield Finding("underflow", "", round(lost), lost / kept, smallest, harmful)
+        yield _lost(op, round(lost), kept, smallest)
+    elif op.name in VANISHING:
+        yield from _vanished(op)
+
+
+def _lost(op: Operation, lost: int, nonzero: int, smallest: float | None) -> Finding:
+    """Beside a normal value, the loss is less than that value's own rounding error."""
+    grave = (op.exact or op.result).absmax < op.fmt.min_normal and (lost > 1 or nonzero == 1)
+    pending = grave and op.family is F.CAST and op.fmt.bits >= 16
+    quiet = lost < LEAST_SHARE * nonzero
+    found = Finding("underflow", "", lost, lost / nonzero, smallest)
+    return found._replace(harmful=grave and not (pending or quiet), quiet=quiet, pending=pending)
+
+
+def _vanished(op: Operation) -> Iterator[Finding]:
+    """Zeros from a function that has none. Most are right enough, unless a logarithm follows."""
+    result, products = op.result, op.name.endswith("prod")
+    for each in op.operands:
+        if each.inf or is_mask(each.absmax, op.fmt) or is_sentinel(each.absmax):
+            return
+        if products and each.zero:
+            return
+    if any(each.absmax for each in op.operands):
+        harmful = products and result.zero == result.size
+        found = Finding("underflow", "", result.zero, result.zero / result.size)
+        yield found._replace(harmful=harmful, quiet=not harmful)
 
 
 def _lost_by_counts(op: Operation) -> float:

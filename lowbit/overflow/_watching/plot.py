@@ -13,12 +13,13 @@ from lowbit.formats import FP16, Format
 from lowbit.overflow import _text
 from lowbit.overflow._watching.ledger import Ledger
 
-_MOST_LABELS = 32
-_COLOURS = {"forward": "#4477aa", "backward": "#66aa88"}
-_HARMFUL, _HARMLESS = "#cc2233", "#ee9922"
+_MOST_ROWS, _MOST_MARKED = 36, 8
+BLUE, HARMFUL, _HARMLESS = "#4477aa", "#cc2233", "#ee9922"
+_COLOURS = {"forward": BLUE, "backward": "#66aa88"}
+_Extents = dict[tuple[str, str], list[float]]
 
 
-class _Figure(Figure):
+class NotebookFigure(Figure):
     def _repr_png_(self) -> bytes:
         """A notebook shows this although pyplot, whose global state it avoids, is not in use."""
         buffer = io.BytesIO()
@@ -28,8 +29,11 @@ class _Figure(Figure):
 
 def draw(ledger: Ledger) -> Figure:
     fmt, extents = _extents(ledger)
-    places = {name: i for i, name in enumerate(dict.fromkeys(name for name, _ in extents))}
-    figure = _Figure(figsize=(11, 2.2 + 0.17 * min(max(len(places), 6), _MOST_LABELS)))
+    harmed = dict.fromkeys(origin.site.module for origin in ledger.listed() if origin.harmful)
+    labels = _labels(list(dict.fromkeys(name for name, _ in extents)), list(harmed)[:_MOST_MARKED])
+    extents = _pooled(extents, labels)
+    places = {label: i for i, label in enumerate(dict.fromkeys(labels.values()))}
+    figure = NotebookFigure(figsize=(11, 2.2 + 0.17 * max(len(places), 6)))
     figure.set_layout_engine("constrained")
     axes = figure.subplots()
     # Powers of two on a linear axis: matplotlib's logarithmic one fails near float64's ends.
@@ -46,7 +50,7 @@ def draw(ledger: Ledger) -> Figure:
         peaks = [math.log2(top) for _, top in bars.values()]
         axes.scatter(peaks, rows, 6, _COLOURS[phase], linewidths=0)
     _shade_limits(axes, fmt, low, high)
-    marked = _mark_events(axes, ledger, places, fmt, low)
+    marked = _mark_events(axes, ledger, {name: places[labels[name]] for name in labels}, fmt, low)
     _label_rows(axes, list(places), marked)
     axes.set(xlim=(low, high), ylim=(max(len(places), 1) - 0.4, -0.6), xlabel="magnitude")
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 4, 8, 10]))
@@ -58,13 +62,39 @@ def draw(ledger: Ledger) -> Figure:
     return figure
 
 
-def _extents(ledger: Ledger) -> tuple[Format, dict[tuple[str, str], list[float]]]:
+def _extents(ledger: Ledger) -> tuple[Format, _Extents]:
     """The narrowest format in use and the ranges in it. A wide run is shown against float16."""
     formats = {fmt for _, _, fmt in ledger.ranges}
     troubled = [origin.fmt for origin in ledger.listed() if origin.harmful]
     fmt = ledger.fits or min(troubled[:1] or formats, key=lambda each: each.max, default=FP16)
     extents = {(name, phase): r for (name, phase, each), r in ledger.ranges.items() if each == fmt}
     return (fmt if troubled or ledger.fits or fmt.max < 1e30 else FP16), extents
+
+
+def _labels(names: list[str], apart: list[str]) -> dict[str, str]:
+    """Each module's row. In a large model, modules share that of a module around them, or else
+    with their neighbours. Those `apart` keep their own."""
+    labels = {name: name for name in names}
+    for depth in range(max((name.count(".") for name in names), default=0), 0, -1):
+        shorter = {name: ".".join(name.split(".")[:depth]) for name in names}
+        if len(set(labels.values())) <= _MOST_ROWS or len(set(shorter.values())) < _MOST_ROWS / 6:
+            break
+        labels = shorter
+    rows = list(dict.fromkeys(labels.values()))
+    each = math.ceil(len(rows) / _MOST_ROWS)
+    if each > 1:
+        groups = [rows[start : start + each] for start in range(0, len(rows), each)]
+        joined = {row: f"{group[0]} + {len(group) - 1} more" for group in groups for row in group}
+        labels = {name: joined[label] for name, label in labels.items()}
+    return {name: name if name in apart else label for name, label in labels.items()}
+
+
+def _pooled(extents: _Extents, labels: dict[str, str]) -> _Extents:
+    pooled: _Extents = {}
+    for (name, phase), (low, high) in extents.items():
+        before = pooled.get((labels[name], phase), [low, high])
+        pooled[labels[name], phase] = [min(before[0], low), max(before[1], high)]
+    return pooled
 
 
 def _shade_limits(axes: Axes, fmt: Format, low: float, high: float) -> None:
@@ -86,7 +116,7 @@ def _mark_events(
 ) -> list[int]:
     """Marks them, and gives the rows of the harmful ones."""
     rows: list[int] = []
-    for harmful, colour, marker in ((False, _HARMLESS, "."), (True, _HARMFUL, "X")):
+    for harmful, colour, marker in ((False, _HARMLESS, "."), (True, HARMFUL, "X")):
         points = []
         for origin in ledger.listed():
             shown = harmful or (origin.kind == "overflow" and not origin.mask)
@@ -103,14 +133,8 @@ def _mark_events(
 
 
 def _label_rows(axes: Axes, names: list[str], marked: list[int]) -> None:
-    """As many names as fit, those of the harmful events first."""
-    gap = math.ceil(len(names) / _MOST_LABELS)
-    rows: list[int] = []
-    for row in (*marked, *range(len(names))):
-        if all(abs(row - other) >= gap for other in rows):
-            rows.append(row)
-    texts = [_text.label(names[row], 60) or "(top level)" for row in rows]
-    axes.set_yticks(rows, texts, fontsize=8, parse_math=False)
-    for row, label in zip(rows, axes.get_yticklabels()):
-        if row in marked:
-            label.set(color=_HARMFUL, fontweight="bold")
+    texts = [_text.label(name, 60) or "(top level)" for name in names]
+    axes.set_yticks(range(len(names)), texts, fontsize=8, parse_math=False)
+    labels = axes.get_yticklabels()
+    for row in set(marked):
+        labels[row].set(color=HARMFUL, fontweight="bold")

@@ -7,13 +7,13 @@ import json
 import math
 import os
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Callable, NamedTuple
+from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
 from lowbit import _extras
 from lowbit.formats import Format
 from lowbit.overflow import _text
-from lowbit.overflow._watching import wording
-from lowbit.overflow._watching.ledger import Ledger, Origin
+from lowbit.overflow._watching import pickling, wording
+from lowbit.overflow._watching.ledger import Doubt, Ledger, Origin
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,7 +32,8 @@ class Event:
         module: The torch module's path, or the JAX name scope. Empty at the top level.
         source: ``"file:line"`` of the caller's code. For a gradient, that of the forward pass.
         phase: ``"forward"`` or ``"backward"``.
-        step: The first step at which it happened, from 0, in the outermost JAX loop. Else None.
+        step: The first step at which it happened, from 0: of the outermost JAX loop, or of the
+            optimizer that `watching` was given. Else None.
         harmful: Whether it made a result wrong.
         format: The name of the format that the operation ran in, or is predicted for.
         detail: More on the cause, such as which of ``0/0`` and ``inf/inf`` a NaN was.
@@ -84,6 +85,8 @@ class Report:
     (True, [('overflow', False)])
     """
 
+    __module__ = "lowbit"  # Pickles name it.
+
     def __init__(self, _ledger: Callable[[], Ledger], /) -> None:
         self._ledger = _ledger
 
@@ -96,7 +99,8 @@ class Report:
     def events(self) -> list[Event]:
         """Each origin of trouble, harmful or not, in the order in which they first came."""
         ledger = self._ledger()
-        return [_event(origin, ledger) for origin in ledger.listed()]
+        doublings = _most_doublings(ledger)
+        return [_event(origin, doublings) for origin in ledger.listed()]
 
     @property
     def first(self) -> Event | None:
@@ -114,39 +118,47 @@ class Report:
         ranges = self._ledger().ranges.items()
         return [Range(module, phase, fmt.name, *extent) for (module, phase, fmt), extent in ranges]
 
+    @property
+    def unsure(self) -> list[Doubt]:
+        """What could not be judged, and would matter. While there is any, there is no all-clear."""
+        return self._ledger().unsure()
+
     def to_json(self) -> str:
-        """The events and ranges as strict JSON, which has no NaN or Infinity."""
+        """All that it holds, as strict JSON, which has no NaN or Infinity."""
+        return json.dumps(self._content(), allow_nan=False, indent=1)
+
+    def _content(self) -> dict[str, object]:
         ledger = self._ledger()
-        content = {
+        return {
             "version": _JSON_VERSION,
             "fits": ledger.fits and ledger.fits.name,
             "operations": ledger.operations,
             "events": [dataclasses.asdict(event) for event in self.events],
             "ranges": [each._asdict() for each in self.ranges],
             "notes": ledger.notes,
+            "unsure": [dataclasses.asdict(doubt) for doubt in self.unsure],
         }
-        return json.dumps(content, allow_nan=False, indent=1)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
-        """A matplotlib figure of each module's range against the format's limits.
+        """A matplotlib figure: of each module's range or, for `drift`, of the error along the run.
 
         It is saved to `path`, if there is one. It needs the ``plot`` extra.
         """
         _extras.require("matplotlib", "plot", "Report.plot")
-        from lowbit.overflow._watching import plot
-
-        figure = plot.draw(self._ledger())
+        figure = self._figure()
         if path is not None:
             figure.savefig(path)
         return figure
 
+    def _figure(self) -> Figure:
+        from lowbit.overflow._watching import plot
+
+        return plot.draw(self._ledger())
+
     def _lines(self) -> list[str]:
         return wording.summary(self._ledger(), self.loss_scale)
 
-    def __repr__(self) -> str:
-        return "\n".join(map(_text.printable, self._lines()))
-
-    def _repr_html_(self) -> str:
+    def _table(self) -> tuple[list[str], list[list[str]]]:
         header = ["kind", "harmful", "op", "module", "source", "phase", "step", "what"]
         rows = [
             [
@@ -158,10 +170,27 @@ class Report:
             ]
             for origin in self._ledger().listed()
         ]
+        return header, rows
+
+    def __repr__(self) -> str:
+        return "\n".join(map(_text.printable, self._lines()))
+
+    def _repr_html_(self) -> str:
+        header, rows = self._table()
         return _text.html_lines(self._lines()) + (_text.html_table(header, rows) if rows else "")
 
+    def __getstate__(self) -> dict[str, Any]:
+        return pickling.stored(self._ledger())
 
-def _event(origin: Origin, ledger: Ledger) -> Event:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Report, (None,), self.__getstate__()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        ledger = pickling.loaded(state)
+        self._ledger = lambda: ledger
+
+
+def _event(origin: Origin, doublings: int) -> Event:
     finding = origin.finding
     return Event(
         origin.kind,
@@ -173,11 +202,21 @@ def _event(origin: Origin, ledger: Ledger) -> Event:
         finding.elements,
         finding.share,
         finding.magnitude,
-        _loss_scale(origin, ledger),
+        _loss_scale(origin, doublings),
     )
 
 
-def _loss_scale(origin: Origin, ledger: Ledger) -> float | None:
+def _most_doublings(ledger: Ledger) -> int:
+    """How often the loss can double before the largest gradient overflows."""
+    rooms = [
+        math.floor(math.log2(fmt.max) - math.log2(largest))
+        for (_, phase, fmt), (_, largest) in ledger.ranges.items()
+        if phase == "backward"
+    ]
+    return min([127, *rooms])
+
+
+def _loss_scale(origin: Origin, doublings: int) -> float | None:
     """A power of two that makes the lost values normal, as far as the largest gradient allows."""
     smallest, fmt = origin.finding.magnitude, origin.fmt
     if origin.kind != "underflow" or origin.site.phase != "backward" or not smallest:
@@ -186,8 +225,5 @@ def _loss_scale(origin: Origin, ledger: Ledger) -> float | None:
         math.ceil(math.log2(limit) - math.log2(smallest))
         for limit in (fmt.min_subnormal, fmt.min_normal)
     )
-    exponent = min(normal, max(visible, round(math.log2(_USUAL_SCALE))), 127)
-    for (_, phase, each), (_, largest) in ledger.ranges.items():
-        if phase == "backward":
-            exponent = min(exponent, math.floor(math.log2(each.max) - math.log2(largest)))
+    exponent = min(normal, max(visible, round(math.log2(_USUAL_SCALE))), doublings)
     return 2.0**exponent if exponent > 0 else None

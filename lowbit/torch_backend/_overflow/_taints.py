@@ -12,7 +12,7 @@ from collections import Counter
 
 import torch
 
-from lowbit.overflow._watching.flow import Taint, merge
+from lowbit.overflow._watching.flow import Taint, is_right, merge
 from lowbit.overflow._watching.ledger import Origin
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._overflow._measure import FLOATS, measure
@@ -100,4 +100,5 @@ class Taints:
         alive = {origin for each in self.live.values() if not each.used for origin in each.origins}
         ever = {origin for origin, count in self._unused.items() if count > 0}
         for origin in ever if dropped_too else alive:
-            origin.harmful = True
+            if not is_right(origin):
+                origin.blame()
