@@ -5,7 +5,8 @@ from __future__ import annotations
 import dataclasses
 import secrets
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 from lowbit import _chunks
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from lowbit.formats import Format
     from lowbit.overflow import DriftReport, Report
     from lowbit.stable import STensor
+    from lowbit.stable._options import Options
     from lowbit.stable._portable import Parts
 
 __all__ = ["Backend"]
@@ -191,9 +193,25 @@ class Backend(ABC):
         """A new STensor of the value ``x * 2**shift``, or of `x` if `shift` is None."""
         raise NotImplementedError
 
-    def _stabilized(self, fn: Callable[..., object], /, *args: object, **kwargs: object) -> Any:
+    def _stabilized(
+        self, fn: Callable[..., object], options: Options, /, *args: object, **kwargs: object
+    ) -> Any:
         """Calls `fn` with every float inside it an STensor."""
         raise NotImplementedError
+
+    def _on_stensors(
+        self, function: Callable[..., Any], arrays: Sequence[Any], settings: Sequence[Hashable]
+    ) -> Any:
+        """A pure `function` of `arrays`, which become STensors, and then of `settings`."""
+        raise NotImplementedError
+
+    def _on_parts(self) -> AbstractContextManager[object]:
+        """For work on plain mantissas, which `stabilize` must not make STensors of in turn."""
+        return nullcontext()
+
+    def _register_rule(self, op: object, rule: Callable[..., Any]) -> bool:
+        """Enters a user's scale rule, or gives False if `op` is no operation of this framework."""
+        return False
 
     def _stable_kernel(self, operation: int, a: Parts, b: Parts) -> Parts | None:
         """What STensor's operator gives, if the core can run it with nothing between."""
@@ -210,17 +228,29 @@ class Backend(ABC):
         """The vector `base` with `updates` added at `index`, or else the largest of them kept."""
         raise NotImplementedError
 
+    def _can_choose(self, x: Any) -> bool:
+        """Whether `_choose` can take a flag that was computed from `x`."""
+        return True
+
     def _choose(self, flag: Any, yes: Callable[[], _T], no: Callable[[], _T]) -> _T:
         return yes() if flag else no()
 
-    def _fold(self, count: int, step: Callable[[Any, _T], _T], state: _T) -> _T:
-        for index in range(count):
+    def _fold(self, count: Any, step: Callable[[Any, _T], _T], state: _T) -> _T:
+        for index in range(int(count)):
             state = step(index, state)
         return state
 
     def _dot(self, a: Any, b: Any) -> Any:
         """A matrix product of plain floats, in their full precision."""
         return a @ b
+
+    def _lu(self, a: Any) -> tuple[Any, Any, Any]:
+        """Of plain floats: both factors in one matrix, LAPACK's pivots from 0, the row order."""
+        raise NotImplementedError
+
+    def _solve_triangular(self, a: Any, b: Any, lower: bool, unit: bool) -> Any:
+        """x in a @ x = b, of plain floats."""
+        raise NotImplementedError
 
     def _arange(self, count: int, like: Any) -> Any:
         return self.xp.arange(count, device=self.device(like))

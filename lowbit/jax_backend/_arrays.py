@@ -118,8 +118,16 @@ class Arrays(Backend):
     def _choose(self, flag: Array, yes: Callable[[], _T], no: Callable[[], _T]) -> _T:
         return lax.cond(flag, yes, no)
 
-    def _fold(self, count: int, step: Callable[[Array, _T], _T], state: _T) -> _T:
-        return lax.fori_loop(0, count, step, state) if count else state
+    def _fold(self, count: int | Array, step: Callable[[Array, _T], _T], state: _T) -> _T:
+        return (
+            state if isinstance(count, int) and not count else lax.fori_loop(0, count, step, state)
+        )
+
+    def _lu(self, a: Array) -> tuple[Array, Array, Array]:
+        return lax.linalg.lu(a)
+
+    def _solve_triangular(self, a: Array, b: Array, lower: bool, unit: bool) -> Array:
+        return lax.linalg.triangular_solve(a, b, left_side=True, lower=lower, unit_diagonal=unit)
 
     def _dot(self, a: Array, b: Array) -> Array:
         return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)

@@ -9,7 +9,8 @@ class JaxBackend(Arrays):
     _claims = staticmethod(_watcher.claims)
     _watcher = staticmethod(_watcher.watcher)
     _lift = staticmethod(_array.lift)
-    _stabilized = staticmethod(_array.call)
+    _stabilized = staticmethod(lambda fn, _, /, *args, **kwargs: _array.call(fn, *args, **kwargs))
+    _on_stensors = staticmethod(_array.operate)
 
 
 JAX = JaxBackend()

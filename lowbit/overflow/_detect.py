@@ -106,10 +106,11 @@ def _plain(leaf: Any) -> tuple[Backend, Array]:
 
 def _saturated(stensor: STensor) -> Array:
     """Its values, where those that are only too large for the dtype are the dtype's largest."""
-    backend = find_backend("var", stensor.data)
+    shown = stensor._shown_data()
+    backend = find_backend("var", shown)
     xp = backend.xp
     mantissas, values = (
-        _survey.as_floats(backend, "var", part) for part in (stensor.data, stensor.to_array())
+        _survey.as_floats(backend, "var", part) for part in (shown, stensor.to_array())
     )
     largest = _BY_DTYPE[backend.dtype_name(values)].max
     return xp.where(xp.isfinite(mantissas), xp.clip(values, -largest, largest), mantissas)

@@ -16,7 +16,7 @@ from lowbit._dispatch import find_backend
 from lowbit._typing import Array, ArrayT
 from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE
-from lowbit.overflow import _survey
+from lowbit.overflow import _nests, _stensors, _survey
 
 
 def flush_subnormals(x: ArrayT) -> ArrayT:
@@ -56,6 +56,8 @@ def safe_sum(
     >>> float(safe_sum(np.full(10_000, 25, np.float16)))
     250000.0
     """
+    if _nests.is_stensor(x):
+        return _stensors.reduced(_stensors.total, x, _axes(axis, x.ndim), _flag(keepdims))
     reduction = _Reduction(x, axis, keepdims)
     # Scaling drops the smallest terms, so it is kept for where a partial sum could overflow.
     exponent = reduction.xp.clip(reduction.exponent() - reduction.fmt._max_exponent // 4, min=0)
@@ -80,6 +82,9 @@ def safe_var(
     90000.0
     """
     correction = as_float("correction", correction)
+    if _nests.is_stensor(x):
+        summed = _axes(axis, x.ndim)
+        return _stensors.reduced(_stensors.variance, x, summed, _flag(keepdims), correction)
     reduction = _Reduction(x, axis, keepdims)
     xp, axes, count = reduction.xp, reduction.axes, reduction.count
     # Squares that this leaves too small belong to a variance that is too small as well.
@@ -106,6 +111,8 @@ def safe_norm(
     >>> print(f"{safe_norm(np.array([3e30, 4e30], np.float32)):.3g}")
     5e+30
     """
+    if _nests.is_stensor(x):
+        return _stensors.reduced(_stensors.norm, x, _axes(axis, x.ndim), _flag(keepdims))
     reduction = _Reduction(x, axis, keepdims)
     xp, exponent = reduction.xp, reduction.exponent()
     scaled = reduction.x * reduction.power(-exponent)
@@ -123,8 +130,7 @@ class _Reduction(Generic[ArrayT]):
         given = self.backend.dtype_name(x)
         if given.startswith("complex"):
             raise TypeError("x must be real, got a complex array: reduce its parts, or abs(x)")
-        if not (is_int(keepdims) and keepdims in (0, 1)):
-            keepdims = as_bool("keepdims", keepdims)
+        keepdims = _flag(keepdims)
         try:
             floats = _survey.as_floats(self.backend, "x", x)
             self.dtype = "float64" if self.backend.dtype_name(floats) == "float64" else "float32"
@@ -178,6 +184,11 @@ def _refuse_layout(x: Array, error: Exception) -> None:
     layout = "nested" if getattr(x, "is_nested", False) else str(getattr(x, "layout", ""))
     if any(kind in layout for kind in ("nested", "sparse", "mkldnn")):
         raise TypeError(f"x must be a dense array, got a {layout} one: convert it first") from error
+
+
+def _flag(keepdims: object) -> bool:
+    is_bit = is_int(keepdims) and keepdims in (0, 1)
+    return bool(keepdims) if is_bit else as_bool("keepdims", keepdims)
 
 
 def _axes(axis: object, rank: int) -> list[int]:

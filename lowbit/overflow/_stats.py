@@ -9,7 +9,7 @@ from lowbit._dispatch import find_backend
 from lowbit._typing import Array, FullArray, Scalar
 from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE, Format, FormatLike, _as_format
-from lowbit.overflow import _limits, _ops, _survey
+from lowbit.overflow import _limits, _nests, _ops, _stensors, _survey
 from lowbit.overflow._survey import LARGEST, NAN, NEGATIVE_INF, POSITIVE_INF, SMALLEST, ZERO
 from lowbit.rounding import decode
 
@@ -67,6 +67,8 @@ class TensorStats(NamedTuple):
 
 def _shown(value: FullArray) -> str:
     try:
+        if _nests.is_stensor(value):
+            return f"{value:.6g}"
         number = value.item()
     except Exception:  # It is traced, or has an axis of examples.
         return repr(value)
@@ -78,7 +80,8 @@ def tensor_stats(x: Array, fmt: FormatLike | None = None) -> TensorStats:
 
     Args:
         x: An array of any float dtype, FP8 included. Integers are read as floats, and a complex
-            number as two.
+            number as two. Of an STensor, `absmax` and `absmin` are STensors, and what lies beyond
+            the histogram's exponents is in no bin.
         fmt: A `Format`, its name or a dtype: also count what rounding to it would lose.
 
     It works under `jax.jit`, `vmap` and `torch.compile`, and has no gradient.
@@ -89,8 +92,10 @@ def tensor_stats(x: Array, fmt: FormatLike | None = None) -> TensorStats:
     TensorStats(nan=1, inf=0, zero=1, absmax=131008, absmin=1e-09, overflow=1, underflow=1,
                 subnormal=1, headroom=-1)
     """
-    backend = find_backend("x", x)
     target = None if fmt is None else _as_format(fmt, "fmt")
+    if _nests.is_stensor(x):
+        return TensorStats(*_stensors.stats(x, target, _EXPONENTS))
+    backend = find_backend("x", x)
     return backend._staged(_stats)(backend, target, x)
 
 

@@ -6,7 +6,7 @@ import decimal
 import functools
 import math
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Callable
 
 import numpy as np
@@ -16,15 +16,19 @@ from lowbit._arguments import kind_of
 from lowbit._dispatch import find_backend
 from lowbit._typing import Array, DType
 from lowbit.backend import Backend
-from lowbit.stable import _layout
+from lowbit.stable import _layout, _options
 from lowbit.stable._numbers import Number, exponents
 from lowbit.stable._portable import MAX_EXPONENT, ZERO_EXPONENT
 
+_SCALARS = (int, float, complex)
 _text = functools.partial(np.array2string, precision=4, separator=", ")
 _NOTE = (
     "\nNote: inf or zero entries may come from the conversion to plain floats; repr() shows what "
     "is stored."
 )
+
+NUMPY_FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+"""Those of NumPy's functions that give an STensor. `_contractions` fills it."""
 
 
 class STensor:
@@ -72,12 +76,22 @@ class STensor:
         """
         return self._converted(dtype)
 
-    @property
-    def exponent(self) -> Any:
-        """`scale` as exact integers."""
+    def _shown_exponent(self) -> Any:
         x = self._number()
         reach = 13 if self._backend.dtype_name(self) == "float16" else x.real.kind.bias - 2
         return _layout.shared_exponent(x, self._stable_dims, reach, self._is_eager())
+
+    def _shown_data(self) -> Any:
+        return self._backend._lift(self, -self._shown_exponent(), ()).to_array()
+
+    def _value(self) -> Any:
+        return self.detach()
+
+    @property
+    def exponent(self) -> Any:
+        """`scale` as exact integers."""
+        _options.check_has_parts("exponent")
+        return self._shown_exponent()
 
     @property
     def scale(self) -> Any:
@@ -85,15 +99,29 @@ class STensor:
 
         They are float64, if the framework has that, where float32 would round them.
         """
-        like, exponent = self._number().real, self.exponent
+        _options.check_has_parts("scale")
+        like, exponent = self._number().real, self._shown_exponent()
         inexact = self._is_eager() and like.xp.any(abs(exponent) > 2**24)
         dtype = like.backend._widest(exponent) if inexact else like.mantissa.dtype
         return like.xp.astype(exponent, dtype)
 
     @property
     def data(self) -> Any:
-        """The mantissas. Unlike a Tensor's `data` they are not the values: see `detach`."""
-        return self._backend._lift(self, -self.exponent, ()).to_array()
+        """The mantissas, unless `stabilize` was told otherwise. For the values see `detach`."""
+        if _options.data_is_value():
+            return self._value()
+        _options.warn_if_undecided()
+        return self._shown_data()
+
+    def __array_function__(
+        self, func: Callable[..., Any], types: object, args: Any, kwargs: dict[str, Any]
+    ) -> Any:
+        """All but a few of NumPy's functions convert an STensor, as they do any other object."""
+        own = NUMPY_FUNCTIONS.get(func)
+        found = NotImplemented if own is None else own(*args, **kwargs)
+        if found is NotImplemented:
+            return np.empty(0).__array_function__(func, (np.ndarray,), args, kwargs)
+        return found
 
     def __float__(self) -> float:
         return float(self.item())
@@ -113,8 +141,8 @@ class STensor:
     def __repr__(self) -> str:
         if not self._is_eager():
             return f"STensor(traced, shape={tuple(self.shape)}{self._details()})"
-        data = _text(self._numpy(self.data), prefix="STensor(data=")
-        exponent = self._numpy(self.exponent)
+        data = _text(self._numpy(self._shown_data()), prefix="STensor(data=")
+        exponent = self._numpy(self._shown_exponent())
         scale = _text(exponent, prefix="        scale=", formatter={"int": "{}.".format})
         gap = "\n        " if "\n" in data + scale else " "
         return f"STensor(data={data},{gap}scale={scale}{self._details()})"
@@ -122,12 +150,13 @@ class STensor:
     def __format__(self, spec: str) -> str:
         if not spec:
             return str(self)
-        value = self.item()
+        with _options.applied(None):  # Inside `stabilize`, `item` gives no inf or 0 for a number.
+            value = self.item()
         if isinstance(value, float) and not sys.float_info.min <= abs(value) < math.inf:
-            mantissa = self.data.item()
+            mantissa = self._shown_data().item()
             if mantissa != 0 and math.isfinite(mantissa) and spec[-1] not in "fF%":
                 context = decimal.Context(prec=17, Emin=decimal.MIN_EMIN, Emax=decimal.MAX_EMAX)
-                power = context.power(2, self.exponent.item())
+                power = context.power(2, self._shown_exponent().item())
                 value = context.multiply(decimal.Decimal(mantissa), power)
         return format(value, spec)
 
@@ -184,11 +213,46 @@ def _from_parts(cls: type[STensor], data: Any, scale: Any) -> Any:
     return backend._lift(data, xp.astype(scale, xp.int32), dims)
 
 
-def stensor(x: Array | STensor, stable_dims: int | Iterable[int] = ()) -> Any:
+def backend_among(name: str, operands: Sequence[object]) -> Backend:
+    """That of arrays of one framework. NumPy's arrays and Python's numbers may be among them."""
+    others = [x for x in operands if not isinstance(x, (np.ndarray, np.generic, *_SCALARS))]
+    found = {backend.name: backend for backend in (_backend(name, x) for x in others)}
+    if len(found) > 1:
+        raise mixed_frameworks(*found)
+    if not found:
+        raise TypeError(
+            f"{name} must be an array of torch or JAX, or include one, to make an STensor: convert "
+            "with torch.as_tensor or jax.numpy.asarray"
+        )
+    return found.popitem()[1]
+
+
+def _stack(*arguments: Any) -> Array:
+    *operands, backend = arguments
+    return backend.xp.stack(operands)
+
+
+def stacked(nest: Sequence[Any]) -> Any:
+    """One STensor of nested lists of arrays. Python numbers among them keep their range."""
+    leaves = list(_leaves(nest))
+    backend = backend_among("x", leaves)
+    first = next(x for x in leaves if not isinstance(x, (np.ndarray, np.generic, *_SCALARS)))
+    one = backend._lift(first, None, ()).detach().reshape(-1)[:0].prod()
+
+    def joined(item: Any) -> Any:
+        if isinstance(item, (list, tuple)):
+            return backend._on_stensors(_stack, list(map(joined, item)), (backend,))
+        return one * item if isinstance(item, _SCALARS) else item
+
+    return joined(nest)
+
+
+def stensor(x: Array | STensor | Sequence[Any], stable_dims: int | Iterable[int] = ()) -> Any:
     """The values of the torch or JAX array `x`, as an `STensor`. `x` is never modified.
 
-    Integers become floats. `stable_dims` sets the layout of `scale`: one for each index of those
-    dimensions, and more wherever sharing would lose an entry. No result depends on it.
+    Integers become floats, and nested lists of arrays are stacked. `stable_dims` sets the layout of
+    `scale`: one for each index of those dimensions, and more wherever sharing would lose an entry.
+    No result depends on it.
 
     >>> import torch
     >>> v = stensor(torch.ones(5))
@@ -199,7 +263,8 @@ def stensor(x: Array | STensor, stable_dims: int | Iterable[int] = ()) -> Any:
     >>> stensor(torch.ones(2, 3, 4), stable_dims=[0, 1]).scale.shape
     torch.Size([2, 3, 1])
     """
-    return _backend("x", x)._lift(x, None, _layout.checked_dims(stable_dims, x.ndim))
+    array: Any = stacked(x) if isinstance(x, (list, tuple)) else x
+    return _backend("x", array)._lift(array, None, _layout.checked_dims(stable_dims, array.ndim))
 
 
 def _leaves(nest: object) -> Iterator[object]:
@@ -231,11 +296,20 @@ def _is_compiling() -> bool:
     return compiler is not None and compiler.is_compiling()
 
 
-def stabilize(fn: Callable[..., Any]) -> Callable[..., Any]:
+def stabilize(
+    fn: Callable[..., Any], *, strict: bool = False, data: _options.Data = None
+) -> Callable[..., Any]:
     """`fn`, unmodified, with every float inside it an `STensor`, as its float results are.
 
     It is how `jax.numpy` code runs on STensors. ``stabilize(jax.grad(fn))`` gives gradients that
     are STensors too.
+
+    Args:
+        strict: Refuse any operation without a scale rule, with an `OverflowError` that names it,
+            even where these values would fit.
+        data: What an STensor's `data` is inside `fn`. ``"value"`` makes it a Tensor's: the values,
+            which can be written to, and then there is no `scale` or `exponent`. ``"mantissa"``
+            leaves it the mantissas. So does the default, but it warns of each line that reads it.
 
     >>> import jax.numpy as jnp
     >>> naive = stabilize(lambda x: jnp.log(jnp.sum(jnp.exp(x))))
@@ -244,11 +318,42 @@ def stabilize(fn: Callable[..., Any]) -> Callable[..., Any]:
     """
     if not callable(fn):
         raise TypeError(f"fn must be a function or a module, got {kind_of(fn)}")
+    options = _options.checked(strict, data)
 
-    def stabilized(*args: Any, **kwargs: Any) -> Any:
+    def run(options: _options.Options, args: Any, kwargs: Any) -> Any:
         call = fn
         for backend in _frameworks((args, kwargs)):
-            call = functools.partial(backend._stabilized, call)
+            call = functools.partial(backend._stabilized, call, options)
         return call(*args, **kwargs)
 
+    def stabilized(*args: Any, **kwargs: Any) -> Any:
+        if _is_compiling():  # torch.compile cannot follow a context variable.
+            return run(options, args, kwargs)
+        merged = options.within(_options.current())
+        with _options.applied(merged):
+            return run(merged, args, kwargs)
+
     return stabilized if _is_compiling() else functools.wraps(fn, updated=())(stabilized)
+
+
+def register_scale_rule(op: object, rule: Callable[..., Any]) -> None:
+    """Has `rule` compute the torch operator or JAX primitive `op` wherever it meets an STensor.
+
+    `rule` takes the operation's arguments, with STensors for floats, and is written with ordinary
+    operations. It replaces any earlier rule, lowbit's own too.
+
+    >>> import torch
+    >>> @torch.library.custom_op("example::cube", mutates_args=())
+    ... def cube(x: torch.Tensor) -> torch.Tensor:
+    ...     return x**3
+    >>> register_scale_rule(cube, lambda x: x * x * x)
+    >>> print(f"{cube(stensor(torch.tensor(1e-30))):.1e}")
+    1.0e-90
+    """
+    if not callable(rule):
+        raise TypeError(f"rule must be a function, got {kind_of(rule)}")
+    if not any(backend._register_rule(op, rule) for backend in _dispatch.frameworks()):
+        raise TypeError(
+            "op must be a torch operator, such as torch.ops.aten.sin, or a JAX primitive, such as "
+            f"jax.lax.sin_p, got {kind_of(op)}"
+        )

@@ -171,8 +171,16 @@ class Real(_Arithmetic):
         if dtype == self.mantissa.dtype:
             return self
         m, e = self.parts()
-        m = self.xp.astype(m, dtype)
-        return self.new(self.xp.astype(m, self.xp.float32) if m.dtype.itemsize < 4 else m, e)
+        xp, backend = self.xp, self.backend
+        if xp.finfo(dtype).bits >= 32:
+            return self.new(xp.astype(m, dtype), e)
+        if backend.is_concrete(m):
+            return self.new(xp.astype(xp.astype(m, dtype), xp.float32), e)
+        # A compiler drops such a pair of casts, and a mantissa would later be rounded up to 1.
+        m, dropped = xp.astype(m, xp.float32), 23 + round(math.log2(xp.finfo(dtype).eps))
+        bits = backend.bitcast(m, xp.int32)
+        bits = (bits + ((bits >> dropped) & 1) + (2 ** (dropped - 1) - 1)) & -(2**dropped)
+        return self.new(xp.where(xp.isnan(m), m, backend.bitcast(bits, xp.float32)), e)
 
     def map(self, move: Move) -> Real:
         exponent = None if self.exponent is None else move(self.exponent)

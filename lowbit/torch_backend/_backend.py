@@ -10,6 +10,7 @@ class TorchBackend(Tensors):
     _watcher = staticmethod(_session.watcher)
     _lift = staticmethod(_conversions.lift)
     _stabilized = staticmethod(_stabilize.call)
+    _on_stensors = staticmethod(_conversions.on_stensors)
 
 
 TORCH = TorchBackend()

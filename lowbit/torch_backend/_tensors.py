@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+from contextlib import AbstractContextManager
 from typing import Callable, TypeVar
 
 import array_api_compat.torch as xp
@@ -111,6 +112,21 @@ class Tensors(Backend):
 
     def _scatter(self, base: Tensor, index: Tensor, updates: Tensor, largest: bool) -> Tensor:
         return base.scatter_reduce(0, index, updates, "amax" if largest else "sum")
+
+    def _lu(self, a: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        factors, pivots, _ = torch.linalg.lu_factor_ex(a)
+        swaps = torch.lu_unpack(factors.real, pivots, unpack_data=False)[0]
+        rows = torch.arange(a.shape[-2], dtype=swaps.dtype, device=a.device)
+        return factors, pivots - 1, (swaps * rows[:, None]).sum(-2)
+
+    def _solve_triangular(self, a: Tensor, b: Tensor, lower: bool, unit: bool) -> Tensor:
+        return torch.linalg.solve_triangular(a, b, upper=not lower, unitriangular=unit)
+
+    def _on_parts(self) -> AbstractContextManager[object]:
+        return _internals.no_torch_function()
+
+    def _can_choose(self, x: Tensor) -> bool:
+        return _state.is_readable(x)
 
     def _choose(self, flag: Tensor, yes: Callable[[], _T], no: Callable[[], _T]) -> _T:
         return yes() if not flag.is_meta and flag else no()

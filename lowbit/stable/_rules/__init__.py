@@ -1,3 +1,3 @@
-"""The scale rules: functions of `Real` and `Complex` numbers. Three modules fill the table."""
+"""The scale rules: functions of `Real` and `Complex` numbers. Four modules fill the table."""
 
-from lowbit.stable._rules import arithmetic, exponentials, order  # noqa: F401
+from lowbit.stable._rules import arithmetic, exponentials, order, tails  # noqa: F401

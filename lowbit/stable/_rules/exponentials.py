@@ -42,7 +42,7 @@ def _pieces(constant: Fraction, bits: int, count: int) -> tuple[float, ...]:
     return (float(head), *_pieces(constant - head, bits, count - 1))
 
 
-def _halves(x: Real, floats: Array) -> tuple[Any, Any]:
+def halves(x: Real, floats: Array) -> tuple[Any, Any]:
     backend, kind = x.backend, float_of(floats)
     bits = backend.bitcast(floats, getattr(x.xp, kind.integer))
     mask = -1 << (kind.fraction_bits + 1 - _half_precision(kind))
@@ -50,7 +50,7 @@ def _halves(x: Real, floats: Array) -> tuple[Any, Any]:
     return high, floats - high
 
 
-def _widened(x: Real) -> Real:
+def widened(x: Real) -> Real:
     return x.astype(x.backend._widest(x.mantissa))
 
 
@@ -74,8 +74,8 @@ def _exponential(x: Real, log2_base: Fraction) -> Real:
         return _two_to_the_sum(x, [xp.astype(floats, wide) * float(log2_base)], infinity)
     bits = _half_precision(x.kind)
     pieces = _pieces(log2_base, bits, 2 + 31 // bits)
-    halves = _halves(x, floats)
-    return _two_to_the_sum(x, [h * piece for piece in pieces[::-1] for h in halves[::-1]], infinity)
+    both = halves(x, floats)
+    return _two_to_the_sum(x, [h * piece for piece in pieces[::-1] for h in both[::-1]], infinity)
 
 
 def _plainly(function: Callable[[Any], Array], x: Real) -> Real:
@@ -194,24 +194,10 @@ rule("acos")(lambda x: _plainly(x.xp.acos, x))
 rule("erf")(lambda x: _odd(x.backend._special.erf, x, 2 / math.sqrt(math.pi)))
 
 
-@rule("erfc")
-def erfc(x: Real) -> Real:
-    floats = x.plain()
-    far = floats.clip(8, 20_000)
-    series = 1.0
-    for term in range(x.kind.fraction_bits // 3 * 2 + 1, 0, -2):
-        series = 1 - term * series / (2 * far * far)
-    high, low = _halves(x, far)
-    squares = Real(x.backend, x.xp.stack([high * high, 2 * high * low, low * low]))
-    decays = exp(-squares)
-    tail = decays[0] * decays[1] * decays[2] * (series / (far * math.sqrt(math.pi)))
-    return where(floats > 8, tail, Real(x.backend, x.backend._special.erfc(floats)))
-
-
 def _real_power(x: Real, y: Real) -> Real:
     """With |x| = m * 2**e and m near 1, it is 2**(y * e) * m**y."""
     dtype, xp = x.mantissa.dtype, x.xp
-    x, y = _widened(x).normal(), _widened(y)
+    x, y = widened(x).normal(), widened(y)
     power = y.clamped(-100, 100)
     regular = xp.isfinite(x.mantissa) & (x.mantissa != 0) & xp.isfinite(power)
     # Signs, NaN and the special cases are those of a base that is on the same side of 1.
@@ -237,7 +223,7 @@ def _real_power(x: Real, y: Real) -> Real:
         xp.where(beyond, signs(xp, rough) * _PAST_THE_LIMIT, 0.0),
     ]
     for digits in (abs(e) & 0x3FF, abs(e) & 0xFFC00, abs(e) & -0x100000):
-        terms += [h * xp.astype(digits * xp.sign(e), m.dtype) for h in _halves(x, power)]
+        terms += [h * xp.astype(digits * xp.sign(e), m.dtype) for h in halves(x, power)]
     result = _two_to_the_sum(x, terms, xp.where(once, factor * inner, factor))
     in_range = regular & (abs(e) < 100) & (abs(rough) < 100)
     plain = Real(x.backend, xp.pow(x.plain(), power))

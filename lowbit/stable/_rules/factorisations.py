@@ -1,17 +1,27 @@
 """Elimination, which is exact in every entry's exponent, and the factorisations, which are not.
 
-`lu` does every step on numbers, so a matrix may hold 2**5000 beside 2**-5000. `qr` and its like
-take out powers of two that they can put back afterwards, here one for each column, and leave the
-rest to the framework's routine on plain floats.
+`lu` first takes a power of two out of each column, and lets the framework factorise the rest. If
+every entry of the matrix and of its factors then lies within 2**50 or so of 1, no step of float32's
+can have left its range, and the result stands. Otherwise every step is done again on numbers, so a
+matrix may hold 2**5000 beside 2**-5000. `qr` and its like have only the first way.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Callable
+from typing import Any, Callable, TypeVar
 
-from lowbit._typing import Array
-from lowbit.stable._numbers import Complex, Number, Real, concatenate, exponents, from_plain, where
+from lowbit._typing import Array, DType
+from lowbit.stable._numbers import (
+    Complex,
+    Number,
+    Real,
+    components,
+    concatenate,
+    exponents,
+    from_plain,
+    where,
+)
 from lowbit.stable._portable import MAX_EXPONENT, MIN_EXPONENT
 from lowbit.stable._rules.arithmetic import sign
 from lowbit.stable._rules.exponentials import log
@@ -21,6 +31,8 @@ from lowbit.stable._rules.reductions import product
 
 Factorise = Callable[[Any], Sequence[Array]]
 """A framework's routine on plain floats."""
+
+Result = TypeVar("Result")
 
 _BLOCK = 64  # Larger problems are halved, which leaves most of the work to the matrix product.
 
@@ -35,8 +47,84 @@ def _rows(x: Number, order: Array) -> Number:
     return x.map(lambda part: x.xp.take_along_axis(part, index, axis=-2))
 
 
+def _is_tame(x: Number) -> Any:
+    """Whether no product or quotient of two entries can leave the range of floats."""
+    reach, flags = x.real.kind.bias * 2 // 5, []
+    for part in components(x):
+        size = abs(part.mantissa)
+        least = x.xp.min(x.xp.where(size == 0, 1.0, size))
+        flags.append((least >= 2.0**-reach) & (x.xp.max(size) <= 2.0 ** (reach // 2)))
+    return flags[0] & flags[-1]
+
+
+def _as_floats(x: Number, down: Array | int) -> tuple[Any, Any]:
+    """x / 2**down as floats, and whether those are tame and have lost nothing."""
+    reach, floats = x.real.kind.bias // 2, []
+    for part in components(x):
+        m, e = part.parts()  # Whatever is out of reach stays so, and is seen to be.
+        floats.append(Real(part.backend, Real(part.backend, m, e - down).clamped(-reach, reach)))
+    found = Complex(*floats) if isinstance(x, Complex) else floats[0]
+    return found.plain(), _is_tame(found)
+
+
+def _first_that_holds(
+    attempt: Callable[[DType], tuple[Any, Result]], exactly: Callable[[], Result], like: Number
+) -> Result:
+    """Tries plain floats of the operands' own dtype, and then of the widest."""
+    backend, own = like.real.backend, like.real.mantissa.dtype
+
+    def tried(dtype: DType, otherwise: Callable[[], Result]) -> Result:
+        holds, found = attempt(dtype)
+        return backend._choose(~holds, otherwise, lambda: found)
+
+    if not backend._can_choose(like.real.mantissa):
+        return exactly()
+    wide = backend._widest(like.real.mantissa)
+    return tried(own, exactly if wide == own else lambda: tried(wide, exactly))
+
+
 def lu(a: Number) -> tuple[Number, Any, Any]:
     """With partial pivoting: both factors in one matrix, LAPACK's pivots from 0, the row order."""
+    a, backend, own = a.normal(), a.real.backend, a.real.mantissa.dtype
+    down = scale_of(a, (-2,))  # The scale of a column changes neither the pivots nor L.
+    upper = a.arange(a.shape[-2])[:, None] <= a.arange(a.shape[-1])
+
+    def attempt(dtype: DType) -> tuple[Any, tuple[Number, Any, Any]]:
+        floats, holds = _as_floats(a.astype(dtype), down)
+        floats, pivots, order = backend._lu(floats)
+        factors = from_plain(backend, floats)
+        scaled = _times_two_to(factors, down * upper).astype(own)
+        indices = (a.xp.astype(each, a.arange(0).dtype) for each in (pivots, order))
+        return holds & _is_tame(factors), (scaled, *indices)
+
+    return _first_that_holds(attempt, lambda: _exact_lu(a), a)
+
+
+def solve_triangular(a: Number, b: Number, lower: bool, unit: bool) -> Number:
+    """x in a @ x = b, for operands with the same batch axes. It reads one triangle of `a`."""
+    if isinstance(a, Complex) or isinstance(b, Complex):
+        a, b = Complex(a.real, a.imag), Complex(b.real, b.imag)
+    backend, own, steps = a.real.backend, a.real.mantissa.dtype, a.arange(a.shape[-1])
+    below = steps[:, None] - steps if lower else steps - steps[:, None]
+    read, b = where(below >= int(unit), a.normal(), 0), b.normal()
+    a_down, b_down = 0 if unit else scale_of(read, (-2,)), scale_of(b, (-2,))
+    up = b_down if isinstance(a_down, int) else b_down - a_down.mT
+
+    def attempt(dtype: DType) -> tuple[Any, Number]:
+        left, left_holds = _as_floats(read.astype(dtype), a_down)
+        right, right_holds = _as_floats(b.astype(dtype), b_down)
+        x = from_plain(backend, backend._solve_triangular(left, right, lower, unit))
+        return left_holds & right_holds & _is_tame(x), _times_two_to(x, up).astype(own)
+
+    return _first_that_holds(attempt, lambda: _exact_solve(a, b, lower, unit), a)
+
+
+def _times_two_to(floats: Number, shift: Array) -> Number:
+    parts = [part.new(part.mantissa, shift) for part in components(floats)]
+    return Complex(*parts) if isinstance(floats, Complex) else parts[0]
+
+
+def _exact_lu(a: Number) -> tuple[Number, Any, Any]:
     *batch, height, width = a.shape
     xp, backend, steps = a.xp, a.real.backend, min(height, width)
     if steps > _BLOCK:
@@ -65,10 +153,12 @@ def lu(a: Number) -> tuple[Number, Any, Any]:
 
 def _lu_by_halves(a: Number, half: int) -> tuple[Number, Any, Any]:
     xp = a.xp
-    left, pivots, order = lu(a[..., :half])
+    left, pivots, order = _exact_lu(a[..., :half])
     right = _rows(a[..., half:], order)
-    top = solve_triangular(left[..., :half, :], right[..., :half, :], lower=True, unit=True)
-    corner, more_pivots, reorder = lu(right[..., half:, :] - matmul(left[..., half:, :], top))
+    top = _exact_solve(left[..., :half, :], right[..., :half, :], lower=True, unit=True)
+    corner, more_pivots, reorder = _exact_lu(
+        right[..., half:, :] - matmul(left[..., half:, :], top)
+    )
     upper = concatenate([left[..., :half, :], top], -1)
     lower = concatenate([_rows(left[..., half:, :], reorder), corner], -1)
     later = xp.take_along_axis(order[..., half:], reorder, axis=-1)
@@ -79,16 +169,15 @@ def _lu_by_halves(a: Number, half: int) -> tuple[Number, Any, Any]:
     )
 
 
-def solve_triangular(a: Number, b: Number, lower: bool, unit: bool) -> Number:
-    """x in a @ x = b, for operands with the same batch axes. It reads one triangle of `a`."""
+def _exact_solve(a: Number, b: Number, lower: bool, unit: bool) -> Number:
     if not lower:
-        return solve_triangular(a.flip(-2, -1), b.flip(-2), True, unit).flip(-2)
+        return _exact_solve(a.flip(-2, -1), b.flip(-2), True, unit).flip(-2)
     size, backend = a.shape[-1], a.real.backend
     if size > _BLOCK:
         half = size // 2
-        top = solve_triangular(a[..., :half, :half], b[..., :half, :], True, unit)
+        top = _exact_solve(a[..., :half, :half], b[..., :half, :], True, unit)
         rest = b[..., half:, :] - matmul(a[..., half:, :half], top)
-        return concatenate([top, solve_triangular(a[..., half:, half:], rest, True, unit)], -2)
+        return concatenate([top, _exact_solve(a[..., half:, half:], rest, True, unit)], -2)
     rows = a.arange(size)[:, None]
 
     def step(k: int, x: Number) -> Number:
@@ -127,7 +216,7 @@ def slogdet(factors: Number, pivots: Array) -> tuple[Number, Real]:
     return sign(value), log(abs(value))
 
 
-def _on_floats(
+def on_floats(
     factorise: Factorise, a: Number, down: Array, shifts: Sequence[Array | None]
 ) -> list[Any]:
     """Factorises a / 2**down, and multiplies each result that has a shift by two to it."""
@@ -143,7 +232,7 @@ def _on_floats(
     return results
 
 
-def _scale(a: Number, axes: tuple[int, ...]) -> Any:
+def scale_of(a: Number, axes: tuple[int, ...]) -> Any:
     """The largest exponent of the finite entries, or 0 if all are zeros."""
     xp, powers = a.xp, exponents(a)
     top = xp.max(xp.where(powers > MAX_EXPONENT, 0, powers), axis=axes, keepdims=True)
@@ -152,21 +241,21 @@ def _scale(a: Number, axes: tuple[int, ...]) -> Any:
 
 def qr(factorise: Factorise, a: Number) -> list[Any]:
     """Each column has a scale of its own, which passes to that column of R."""
-    down = _scale(a, (-2,))
-    return _on_floats(factorise, a, down, [None, down])
+    down = scale_of(a, (-2,))
+    return on_floats(factorise, a, down, [None, down])
 
 
 def spectral(factorise: Factorise, a: Number, values: int, count: int) -> list[Any]:
     """Each matrix has one scale, which passes to result number `values` of `count`."""
-    down = _scale(a, (-2, -1))
+    down = scale_of(a, (-2, -1))
     shifts = [down[..., 0] if place == values else None for place in range(count)]
-    return _on_floats(factorise, a, down, shifts)
+    return on_floats(factorise, a, down, shifts)
 
 
 def cholesky(factorise: Factorise, a: Number, upper: bool) -> list[Any]:
     """The diagonal is scaled to about 1, from both sides."""
-    half = _scale(diagonal(a)[..., None], (-1,)) >> 1
-    return _on_floats(factorise, a, half + half.mT, [half.mT if upper else half])
+    half = scale_of(diagonal(a)[..., None], (-1,)) >> 1
+    return on_floats(factorise, a, half + half.mT, [half.mT if upper else half])
 
 
 def triangle(a: Number, upper: bool) -> Number:

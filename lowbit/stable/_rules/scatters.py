@@ -1,9 +1,11 @@
-"""Updating a vector at indices that may repeat."""
+"""Updating an array at indices that may repeat, and sparse products, which are such sums."""
 
 from __future__ import annotations
 
+import math
+
 from lowbit._typing import Array
-from lowbit.stable._numbers import Complex, Number, where
+from lowbit.stable._numbers import Complex, Number, number, where
 from lowbit.stable._rules.reductions import Combine
 
 
@@ -31,3 +33,19 @@ def scatter_reduce(combine: Combine, base: Number, index: Array, updates: Number
     last = (xp.searchsorted(index, places, side="right") - 1).clip(0, None)
     hit = index[last] == places
     return where(hit, combine(base, where(hit, updates[last], 1)), base)
+
+
+def segment_sum(x: Number, index: Array, count: int) -> Number:
+    """Row `i` of `x` is added to row `index[i]` of `count` rows of zeros."""
+    width = math.prod(x.shape[1:])
+    places = (index[:, None] * width + x.arange(width)).reshape(-1)
+    zeros = number(0, x).broadcast_to((count * width,))
+    found = scatter_add(zeros, places, x.reshape((x.shape[0] * width,)))
+    return found.reshape((count, *x.shape[1:]))
+
+
+def sparse_matmul(
+    rows: Array, columns: Array, values: Number, dense: Number, height: int
+) -> Number:
+    """The matrix of `height` rows with `values` at (`rows`, `columns`), times the matrix `dense`."""
+    return segment_sum(values[:, None] * dense[columns], rows, height)

@@ -13,9 +13,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, Callable, Optional
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -163,3 +164,20 @@ def lifted(x: Any) -> Any:
     """An STensor of a dense tensor of plain floats. Anything else stays as it is."""
     plain = is_float(x) and not isinstance(x, Stored) and x.layout is torch.strided
     return lift(x, None, ()) if plain else x
+
+
+def on_stensors(
+    function: Callable[..., Any], arrays: Sequence[Any], settings: Sequence[object]
+) -> Any:
+    """NumPy's arrays go to the device of the tensors, and all to one dtype."""
+    like = next(x for x in arrays if isinstance(x, Tensor))
+
+    def operand(x: Any) -> Tensor:
+        if isinstance(x, (int, float, complex)):
+            return lift(like.new_ones(()), None, ()) * x
+        x = x if isinstance(x, Tensor) else torch.from_numpy(np.array(x)).to(like.device)
+        return x if isinstance(x, Stored) else lift(x, None, ())
+
+    operands = list(map(operand, arrays))
+    dtype = functools.reduce(torch.promote_types, [x.dtype for x in operands])
+    return function(*[x.to(dtype) for x in operands], *settings)

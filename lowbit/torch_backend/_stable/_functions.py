@@ -7,6 +7,7 @@ rule saw it. `SPECIAL` sends that call to `scalars_exact`, which makes an STenso
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any, Callable, Optional, Union
 
@@ -19,6 +20,7 @@ from lowbit.torch_backend._stable._conversions import as_plain, lifted
 from lowbit.torch_backend._stable._registry import mapped
 from lowbit.torch_backend._stable._storage import PRECISION, Stored, from_number, to_number
 from lowbit.torch_backend._switches import shared, switched
+from lowbit.torch_backend._tensors import TENSORS
 
 Function = Callable[..., Any]
 Tensors = Union[Tensor, Sequence[Optional[Tensor]]]
@@ -127,6 +129,13 @@ def _composed_ldexp(func: Function, input: Tensor, other: Tensor, **kwargs: Tens
     return (Tensor.mul_ if func is Tensor.ldexp_ else torch.mul)(input, power, **kwargs)
 
 
+def _ndtr(func: Function, input: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """torch adds 1 to erf, which cancels all of the left tail."""
+    x = lifted(input)
+    found = (torch.erfc(x.to(TENSORS._widest(x)) * -math.sqrt(0.5)) * 0.5).to(x.dtype)
+    return found if out is None else out.resize_(found.shape).copy_(found)
+
+
 def _share_memory(func: Function, x: Stored) -> Stored:
     x._mantissa.share_memory_()
     x._exponent.share_memory_()
@@ -147,6 +156,7 @@ SPECIAL: dict[Function, Function] = {
     torch.nn.functional.scaled_dot_product_attention: _attention,
     **dict.fromkeys([torch.as_strided, Tensor.as_strided, Tensor.as_strided_], _as_strided),
     **dict.fromkeys([torch.where, Tensor.where], scalars_exact),
+    torch.special.ndtr: _ndtr,
     Tensor.__setitem__: _set_item,
     torch.is_nonzero: lambda func, input: bool(input),
     Tensor.backward: _tensor_backward,

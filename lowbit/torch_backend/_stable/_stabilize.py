@@ -12,6 +12,7 @@ from typing import Any, Callable
 import torch
 from torch.overrides import TorchFunctionMode
 
+from lowbit.stable._options import Options
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Args, Kwargs
 from lowbit.torch_backend._stable._conversions import lifted
@@ -107,7 +108,7 @@ def _write_back(original: torch.Tensor, written: torch.Tensor) -> None:
         ) from None
 
 
-def call(fn: Callable[..., Value], /, *args: object, **kwargs: object) -> Value:
+def call(fn: Callable[..., Value], options: Options, /, *args: object, **kwargs: object) -> Value:
     if torch.compiler.is_compiling():  # It cannot tell which arguments were written to.
         args, kwargs = _all_lifted((args, kwargs))
         with _Lifting():

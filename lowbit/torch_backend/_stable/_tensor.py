@@ -150,22 +150,23 @@ class STensor(Stored):
     def _resolved(self) -> Any:
         return self.detach().resolve_conj().resolve_neg()
 
-    @property
     @unobserved
-    def exponent(self) -> Tensor:
-        """`scale` as exact integers."""
+    def _shown_exponent(self) -> Tensor:
         if torch.compiler.is_compiling():
             raise RuntimeError(
                 "torch.compile cannot trace an STensor's data, scale or exponent: read them "
                 "outside the compiled function, or use torch.frexp"
             )
-        return super().exponent
+        return super()._shown_exponent()
+
+    @unobserved
+    def _shown_data(self) -> Tensor:
+        return ToPlain.apply(lift(self.detach(), -self._shown_exponent(), ()), self.dtype)
 
     @property
-    @unobserved
     def data(self) -> Tensor:
-        """The mantissas. Unlike a Tensor's `data` they are not the values: see `detach`."""
-        return ToPlain.apply(lift(self.detach(), -self.exponent, ()), self.dtype)
+        """The mantissas, unless `stabilize` was told otherwise. For the values see `detach`."""
+        return super().data
 
     @data.setter
     @unobserved
