@@ -1,7 +1,7 @@
 """The whole torch backend: `Tensors`, and what is built on it."""
 
 from lowbit.torch_backend._overflow import _session
-from lowbit.torch_backend._stable import _conversions, _stabilize
+from lowbit.torch_backend._stable import _conversions, _operators, _stabilize
 from lowbit.torch_backend._tensors import Tensors
 
 
@@ -10,6 +10,7 @@ class TorchBackend(Tensors):
     _watcher = staticmethod(_session.watcher)
     _lift = staticmethod(_conversions.lift)
     _stabilized = staticmethod(_stabilize.call)
+    _register_rule = staticmethod(_operators.register_rule)
     _on_stensors = staticmethod(_conversions.on_stensors)
 
 

@@ -68,9 +68,11 @@ _PATHS = {
     "include_meta": "torch._C:_set_meta_in_tls_dispatch_include",
     "no_dispatch": "torch._C:_DisableTorchDispatch",
     "no_torch_function": "torch._C:DisableTorchFunction",
+    "with_torch_function": "torch._C:_EnableTorchFunction",
     "no_subclass_function": "torch._C:DisableTorchFunctionSubclass",
     # Operators.
     "OpOverload": "torch._ops:OpOverload",
+    "OpOverloadPacket": "torch._ops:OpOverloadPacket",
     "check_lapack_info": "torch:ops.aten._linalg_check_errors",
     "decompositions": "torch._decomp:decomposition_table",
     "has_kernel": "torch._C:_dispatch_has_kernel",
@@ -104,6 +106,7 @@ _PATHS = {
 # What only instances have. Each entry gives a function that reads it: `schema_of(operator)`.
 _ATTRIBUTES = {
     "schema_of": "OpOverload._schema",
+    "overload_of": "CustomOpDef._opoverload",
     "runner_of": "OpOverload._op",
     "keyed_runner_of": "OpOverload._op_dk",
     "node_numberer_of": "Node._sequence_nr",

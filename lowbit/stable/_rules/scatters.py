@@ -47,5 +47,5 @@ def segment_sum(x: Number, index: Array, count: int) -> Number:
 def sparse_matmul(
     rows: Array, columns: Array, values: Number, dense: Number, height: int
 ) -> Number:
-    """The matrix of `height` rows with `values` at (`rows`, `columns`), times the matrix `dense`."""
+    """The matrix of `height` rows with `values` at (`rows`, `columns`), times `dense`."""
     return segment_sum(values[:, None] * dense[columns], rows, height)

@@ -132,6 +132,21 @@ def write(operator: Operator, target: Tensor, source: Tensor, non_blocking: bool
     return target
 
 
+def store(operator: Operator, target: Tensor, value: Tensor, resize: bool) -> Tensor:
+    if target.shape != value.shape:
+        if not resize:
+            raise RuntimeError(
+                f"output with shape {list(target.shape)} doesn't match the broadcast shape "
+                f"{list(value.shape)}"
+            )
+        target.resize_(value.shape)
+    if not torch.can_cast(value.dtype, target.dtype):
+        raise RuntimeError(
+            f"result type {value.dtype} can't be cast to the desired output type {target.dtype}"
+        )
+    return write(operator, target, value)
+
+
 handles("copy")(lambda operator, x, *rest: write(operator, torch.empty_like(x), *rest))
 handles("zero")(lambda operator, x: torch.zeros_like(x))
 

@@ -36,6 +36,20 @@ def handles(names: str) -> Callable[[Function], Function]:
     return enter
 
 
+def name_of(operator: Operator) -> str:
+    return operator.overloadpacket.__name__
+
+
+def written(operator: Operator) -> list[torch.Argument]:
+    arguments = _internals.schema_of(operator).arguments
+    return [a for a in arguments if a.alias_info and a.alias_info.is_write]
+
+
+def is_composite(operator: Operator) -> bool:
+    """Whether torch takes it apart before autograd, and so before any rule."""
+    return _internals.has_kernel_for(operator.name(), "CompositeImplicitAutograd")
+
+
 def mapped(function: Callable[[Any], object], nest: object) -> Any:
     if type(nest) is dict:
         return {name: mapped(function, item) for name, item in nest.items()}
