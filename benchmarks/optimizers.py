@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import optax
 import torch
+import torchao.optim
 
 from benchmarks._timing import best_times, print_table
 from lowbit.jax_backend import optim as jax_optim
@@ -40,12 +41,37 @@ def in_torch(name, shapes, dtype, **options):
     return name, str(dtype)[6:], size, rate, foreach / ours, fused / ours
 
 
+def in_eight_bits(dtype):
+    """torchao compiles its step, which takes a minute and a C++ compiler."""
+    calls = {
+        "lowbit, the usual state": torch_step(optim.AdamW, LARGE, dtype),
+        "lowbit, state_bits=8": torch_step(optim.AdamW, LARGE, dtype, state_bits=8),
+        "torchao's AdamW8bit": torch_step(torchao.optim.AdamW8bit, LARGE, dtype),
+        "torchao's AdamWFp8": torch_step(torchao.optim.AdamWFp8, LARGE, dtype),
+    }
+    times = best_times(calls, rounds=5)
+    first = times["lowbit, the usual state"]
+    return [(name, count(LARGE) / time / 1e9, time / first) for name, time in times.items()]
+
+
+def wrapped_in_torch(name, **options):
+    def wrapped(*arguments, **options):
+        return optim.stochastic(getattr(torch.optim, name)(*arguments, **options))
+
+    calls = {
+        "lowbit": torch_step(wrapped, LARGE, torch.bfloat16, **options),
+        "plain": torch_step(getattr(torch.optim, name), LARGE, torch.float32, **options),
+    }
+    ours, plain = best_times(calls, rounds=3).values()
+    return name, count(LARGE) / ours / 1e9, plain / ours
+
+
 def jax_step(optimizer, apply, dtype):
     @functools.partial(jax.jit, donate_argnums=0)
     def step(both, gradients):
         params, state = both
         updates, state = optimizer.update(gradients, state, params)
-        return apply(params, updates, state[0].count), state
+        return apply(params, updates, jax.tree.leaves(state)[0]), state
 
     params, gradients = (
         [jax.random.normal(jax.random.key(seed), shape, dtype) for shape in LARGE]
@@ -69,6 +95,12 @@ def in_jax():
             "optax, bfloat16": jax_step(theirs, plain, jnp.bfloat16),
             "optax, float32": jax_step(theirs, plain, jnp.float32),
             "lowbit's adamw, bfloat16": jax_step(ours, plain, jnp.bfloat16),
+            "the same with state_bits=8": jax_step(
+                jax_optim.adamw(1e-3, state_bits=8), plain, jnp.bfloat16
+            ),
+            "stochastic(optax.adamw), bfloat16": jax_step(
+                jax_optim.stochastic(theirs), plain, jnp.bfloat16
+            ),
             "lowbit's apply_updates, bfloat16": jax_step(
                 theirs, jax_optim.apply_updates, jnp.bfloat16
             ),
@@ -80,7 +112,7 @@ def in_jax():
 
 
 def main():
-    header = ["optimizer", "dtype", "weights", "Gelem/s", "over foreach (target 1)", "over fused"]
+    header = ["optimizer", "dtype", "weights", "Gelem/s", "over foreach", "over fused"]
     for threads in sorted({1, torch.get_num_threads()}):
         torch.set_num_threads(threads)
         dtypes = (torch.bfloat16, torch.float16, torch.float32)
@@ -88,6 +120,17 @@ def main():
         rows.append(in_torch("AdamW", SMALL, torch.bfloat16))
         rows.append(in_torch("SGD", LARGE, torch.bfloat16, momentum=0.9))
         print_table(f"lowbit's step and its speed over torch's, threads: {threads}", header, rows)
+    torch.set_num_threads(1)
+    print_table(
+        f"AdamW on {count(LARGE):,} bfloat16 weights, one thread",
+        ["state", "Gelem/s", "time over the usual state's"],
+        in_eight_bits(torch.bfloat16),
+    )
+    print_table(
+        "stochastic(optimizer) on those weights, one thread",
+        ["optimizer", "Gelem/s", "over the optimizer on float32 weights"],
+        [wrapped_in_torch("Adam"), wrapped_in_torch("Adafactor")],
+    )
     print_table(
         f"AdamW under jax.jit, {count(LARGE):,} weights, all threads",
         ["step", "Gelem/s", "over optax in bfloat16"],

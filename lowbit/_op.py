@@ -76,10 +76,17 @@ class Loss(NamedTuple):
 
 
 class Launch(Protocol):
-    """Calls the handler of an operator in core_cpp/bindings/xla/."""
+    """Calls the handler of an operator in core_cpp/bindings/xla/.
+
+    `in_place` maps the number of an operand to that of the result which is written over it.
+    """
 
     def __call__(
-        self, results: Sequence[Result], *operands: Array, **attributes: np.ndarray | np.generic
+        self,
+        results: Sequence[Result],
+        *operands: Array,
+        in_place: dict[int, int] | None = None,
+        **attributes: np.ndarray | np.generic,
     ) -> list[Array]: ...
 
 

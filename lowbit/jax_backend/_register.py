@@ -211,12 +211,26 @@ def _partitioned(
 
     The results, of these `shapes`, are split by `spec` along each axis that allows.
     """
+    results = [fitted(mesh, spec, shape) for shape in shapes]
+    home = "jax.sharding" if hasattr(jax.sharding, "auto_axes") else "jax.experimental.shard"
+    auto_axes = importlib.import_module(home).auto_axes
+    return auto_axes(function, axes=mesh.explicit_axes, out_sharding=results)
+
+
+def partitioned_like(
+    x: jax.Array, function: Callable[..., Any], shapes: list[Shape]
+) -> Callable[..., list[jax.Array]]:
+    """`function`, with results of these `shapes` split as `x` is, if its mesh has explicit axes."""
+    sharding = jax.typeof(x).sharding
+    is_explicit = sharding.mesh.explicit_axes
+    return _partitioned(function, sharding.mesh, sharding.spec, shapes) if is_explicit else function
+
+
+def fitted(mesh: Any, spec: Sequence[Any], shape: Shape) -> NamedSharding:
+    """It splits an array of `shape` by `spec` along each axis that allows."""
 
     def kept(names: str | tuple[str, ...] | None, size: int) -> object:
         each = (names,) if isinstance(names, str) else names or ()
         return None if size % math.prod(mesh.shape[name] for name in each) else names
 
-    results = [NamedSharding(mesh, PartitionSpec(*map(kept, spec, shape))) for shape in shapes]
-    home = "jax.sharding" if hasattr(jax.sharding, "auto_axes") else "jax.experimental.shard"
-    auto_axes = importlib.import_module(home).auto_axes
-    return auto_axes(function, axes=mesh.explicit_axes, out_sharding=results)
+    return NamedSharding(mesh, PartitionSpec(*map(kept, spec, shape)))

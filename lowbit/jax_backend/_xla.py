@@ -40,7 +40,12 @@ def handlers_available() -> bool:
 
 
 def launch(
-    backend: Backend, name: str, results: Sequence[Result], *operands: Any, **attributes: Any
+    backend: Backend,
+    name: str,
+    results: Sequence[Result],
+    *operands: Any,
+    in_place: dict[int, int] | None = None,
+    **attributes: Any,
 ) -> list[Any]:
     """Calls a handler that takes one more result than these, and ignores it.
 
@@ -52,7 +57,7 @@ def launch(
         jax.ShapeDtypeStruct(shape, "uint8" if dtype == _FP4 else backend.dtype(dtype))
         for shape, dtype in [*results, ((), "uint8")]
     ]
-    arrays = jax.ffi.ffi_call(name, types)(*operands, **attributes)
+    arrays = jax.ffi.ffi_call(name, types, input_output_aliases=in_place)(*operands, **attributes)
     return [
         backend.bitcast(x, jnp.float4_e2m1fn) if dtype == _FP4 else x
         for x, (_, dtype) in zip(arrays, results)

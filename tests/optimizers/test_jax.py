@@ -12,7 +12,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import lowbit
-from lowbit.jax_backend.optim import adamw, apply_updates
+from lowbit.jax_backend.optim import adamw, apply_updates, stochastic
 from tests import versions
 from tests.optimizers import reference
 from tests.optimizers.reference import BF16, problem
@@ -198,6 +198,40 @@ def test_float16_steps_keep_their_size_for_any_gradient(size):
         assert jnp.abs((before - params) / 1e-3 - 1).max() < 0.07
 
 
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_the_cores_step_has_optaxs_options(dtype):
+    """At these rates a step is far larger than a weight's rounding error."""
+
+    def run(make, dtype, params, apply=nearest):
+        rate, decay = optax.linear_schedule(0.3, 0.1, 3), optax.linear_schedule(0.5, 0.1, 3)
+        mask = {"w": True, "b": False, "s": True}
+        options = {"eps": 0.1, "eps_root": 0.2, "weight_decay": decay, "mask": mask}
+        optimizer = make(rate, 0.8, 0.7, nesterov=True, **options)
+        params = jax.tree.map(lambda x: x.astype(dtype), params)
+        state, step = optimizer.init(params), stepper(optimizer, apply)
+        for number in range(3):  # Float32 gradients have a kernel of their own.
+            params, state = step(params, state, tree("float32", number + 1), number)
+        return jax.tree.map(lambda x: np.asarray(x, np.float32), params)
+
+    got, expected = run(adamw, dtype, tree(dtype)), run(optax.adamw, "float32", tree(dtype))
+    tolerance = 3 * float(jnp.finfo(dtype).eps)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, tolerance, 0.01), got, expected)
+
+
+def test_parameters_without_gradients_keep_their_state():
+    params = {"frozen": None, "idle": jnp.ones(4, BF16), "w": jnp.ones(4, BF16)}
+    for optimizer in (adamw(0.5, weight_decay=0), adamw(0.5, weight_decay=0, state_bits=8)):
+        before = optimizer.init(params)
+        updates, after = optimizer.update({**params, "idle": None}, before, params)
+        assert (updates["frozen"], updates["idle"], updates["w"].tolist()) == (
+            None,
+            None,
+            [-0.5] * 4,
+        )
+        assert_identical(after[0][1]["idle"], before[0][1]["idle"])
+        assert jax.tree.structure(after) == jax.tree.structure(before)
+
+
 def test_mu_dtype():
     for dtype, mu_dtype in [("float32", "bfloat16"), ("bfloat16", "float32")]:
         params, (adam, *_) = train(adamw(1e-3, mu_dtype=mu_dtype), tree(dtype), range(2))
@@ -248,7 +282,15 @@ SHARDINGS = [
 
 
 def check_sharded_parameters(cases=SHARDINGS):
-    optimizer, params = adamw(1e-3), {"w": tree("bfloat16")["w"]}
+    for optimizer, dtype in [
+        (adamw(1e-3), "bfloat16"),
+        (adamw(1e-3, state_bits=8), "float32"),
+        (stochastic(optax.sgd(2**-6, 0.5)), "bfloat16"),
+    ]:
+        check_sharded_run(optimizer, {"w": tree(dtype)["w"]}, cases)
+
+
+def check_sharded_run(optimizer, params, cases):
     step = stepper(optimizer)
 
     def run(params):
@@ -264,8 +306,8 @@ def check_sharded_parameters(cases=SHARDINGS):
         sharded = jax.device_put(params, sharding)
         result, state = run(sharded)
         assert_identical((result, state), expected)
-        for leaf in (result["w"], state[0].mu["w"], state[0].nu["w"]):
-            assert leaf.sharding.is_equivalent_to(sharding, 2)
+        for leaf in jax.tree.leaves((result, state, optimizer.init(sharded))):
+            assert leaf.ndim == 0 or leaf.sharding.is_equivalent_to(sharding, 2)
         program = step.lower(result, state, sharded, 0).compile().as_text()
         if jax.config.jax_use_shardy_partitioner:  # Not the default in jax 0.6.2.
             assert not any(name in program for name in ("all-gather", "all-reduce", "all-to-all"))
