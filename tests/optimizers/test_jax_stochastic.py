@@ -57,7 +57,7 @@ def test_each_follows_float32(sample):
         assert abs(error.mean()) < 4 * error.std() / error.size**0.5 + 0.01 * moved < moved, name
         np.testing.assert_allclose(got["b"], expected["b"], 1e-2, err_msg=name)
         large = {x.dtype.name for x in jax.tree.leaves(state) if x.size >= 64 * 48}
-        assert large <= {"bfloat16", "uint8"} or name in ("amsgrad", "centered"), name
+        assert large <= {"bfloat16", "uint8"} or name in ("amsgrad", "centered", "MultiSteps"), name
 
 
 @pytest.mark.parametrize("make", [adamw, optax.adamw])

@@ -39,7 +39,7 @@ class UpdateBlocks {
  private:
   using Step = WeightStep<W, G, Rule>;
   static constexpr size_t kWindow = 1024;  // Random numbers that are drawn at a time.
-  static constexpr size_t kPairs = kScaleBlock / kPair;
+  static constexpr size_t kPairs = kScaleBlock / kPair, kBlocks = kWindow / kScaleBlock;
   static constexpr uint16_t kNanScale = 255, kLeastScale = 4;
 
   __attribute__((noinline, flatten)) void draw(uint8_t* high, uint8_t* low, uint64_t index,
@@ -51,8 +51,7 @@ class UpdateBlocks {
     }
   }
 
-  // The weights of all blocks come first and then the codes: a block's one long chain of
-  // operations would leave the processor waiting.
+  // First the weights of all blocks, then their scales, a block to a lane, and then their codes.
   // `step` and `p` are copies, which the compiler knows that no store can change.
   static __attribute__((noinline, flatten)) void whole_blocks(const Step step, const Parameter p,
                                                               size_t begin, size_t end,
@@ -60,39 +59,44 @@ class UpdateBlocks {
                                                               const uint8_t* low) {
     Pair moments[kWindow / kPair][2];
     U16 randoms[kWindow / kPair];
-    U32 peaks[kWindow / kScaleBlock];
-    const size_t blocks = (end - begin) / kScaleBlock;
+    U32 peaks[kBlocks];
+    uint32_t least[2][kBlocks];  // The bits of each block's smallest normal value.
+    const size_t blocks = min((end - begin) / kScaleBlock, kBlocks);
+    for (size_t m = 0; m < 2; ++m) {
+      for (size_t b = 0; b < blocks; ++b) least[m][b] = uint32_t{p.scales[m][block + b]} << 23;
+    }
     for (size_t b = 0; b < blocks; ++b) {
-      const U32 first_scale = splat<U32>(uint32_t{p.scales[0][block + b]} << 23);
-      const U32 second_scale = splat<U32>(uint32_t{p.scales[1][block + b]} << 23);
-      U32 peak[2] = {};
-      for (size_t i = b * kPairs; i < (b + 1) * kPairs; ++i) {
-        const size_t at = begin + i * kPair;
+      U32 first{}, second{};
+#pragma GCC unroll 4
+      for (size_t j = 0; j < kPairs; ++j) {
+        const size_t i = b * kPairs + j, at = begin + i * kPair;
         Step::prefetch(p, at);
         for (size_t m = 0; m < 2; ++m) prefetch_pair_ahead(p.moments[m], at, 1);
-        Pair both[2] = {decoded<true>(codes(p, 0) + at, first_scale),
-                        decoded<false>(codes(p, 1) + at, second_scale)};
+        Pair both[2] = {decoded<true>(codes(p, 0) + at, splat<U32>(least[0][b])),
+                        decoded<false>(codes(p, 1) + at, splat<U32>(least[1][b]))};
         randoms[i] = (load<U16>(high + i * kPair) << 8) | load<U16>(low + i * kPair);
         step.template apply<2>(p, at, both, randoms[i]);
-        for (size_t m = 0; m < 2; ++m) {
-          moments[i][m] = both[m];
-          peak[m] = max(peak[m], max(magnitude(both[m].even), magnitude(both[m].odd)));
-        }
+        moments[i][0] = both[0], moments[i][1] = both[1];
+        first = max(first, max(magnitude(both[0].even), magnitude(both[0].odd)));
+        second = max(second, max((U32)both[1].even, (U32)both[1].odd));
       }
       // Above 1.75 times a power of two, this carries into the exponent.
-      peaks[b] = (U32)Pair{(F32)(peak[0] + 0x1FFFFF), (F32)(peak[1] + 0x1FFFFF)}.high_halves();
+      const Pair raised{(F32)(first + 0x1FFFFF), (F32)(magnitude((F32)second) + 0x1FFFFF)};
+      peaks[b] = (U32)raised.high_halves();
     }
-    for (size_t b = 0; b < blocks; ++b) peaks[b] = scales_for(peaks[b]);
-    for (size_t b = 0; b < blocks; ++b) {
-      const U32 scales = peaks[b];
-      p.scales[0][block + b] = static_cast<uint8_t>(scales[0]);
-      p.scales[1][block + b] = static_cast<uint8_t>(scales[0] >> 16);
-      for (size_t i = b * kPairs; i < (b + 1) * kPairs; ++i) {
-        const size_t at = begin + i * kPair;
-        const U16 random = randoms[i] * kNextWrite;
-        encode<true>(codes(p, 0) + at, moments[i][0], scales << 23, random);
-        encode<false>(codes(p, 1) + at, moments[i][1], scales >> 16 << 23, random * kNextWrite);
-      }
+    for (size_t b = blocks; b % kFloats != 0; ++b) peaks[b] = U32{};
+    for (size_t b = 0; b < blocks; b += kFloats) {
+      const U32 scales = scales_for(largest_halves<kFloats>(peaks + b));
+      store(least[0] + b, scales << 23), store(least[1] + b, scales >> 16 << 23);
+    }
+    for (size_t m = 0; m < 2; ++m) {
+      for (size_t b = 0; b < blocks; ++b) p.scales[m][block + b] = least[m][b] >> 23;
+    }
+    for (size_t i = 0; i < blocks * kPairs; ++i) {
+      const size_t at = begin + i * kPair;
+      const U16 random = randoms[i] * kNextWrite;
+      encode<true>(codes(p, 0) + at, moments[i][0], least[0][i / kPairs], random);
+      encode<false>(codes(p, 1) + at, moments[i][1], least[1][i / kPairs], random * kNextWrite);
     }
   }
 
@@ -102,22 +106,22 @@ class UpdateBlocks {
 
   static LOWBIT_INLINE U32 magnitude(F32 x) { return (U32)x & Float32::kMagnitude; }
 
-  template <size_t kDistance>
-  struct Swapped {
-    static constexpr size_t of(size_t i) { return i ^ kDistance; }
-  };
-
-  // Every lane gets the largest of all low halves, and the largest of all high halves.
-  template <size_t kDistance = kLanes<U32> / 2>
-  static LOWBIT_INLINE U32 largest_halves(U32 x) {
-    x = (U32)max((U16)x, (U16)reordered<Swapped<kDistance>>(x, x));
-    if constexpr (kDistance > 1) return largest_halves<kDistance / 2>(x);
-    return x;
+  // Each of kCount vectors shrinks to kFloats / kCount lanes, which hold the largest of its low
+  // halves and the largest of its high halves.
+  template <size_t kCount>
+  static LOWBIT_INLINE U32 largest_halves(const U32* vectors) {
+    if constexpr (kCount == 1) {
+      return vectors[0];
+    } else {
+      const U32 a = largest_halves<kCount / 2>(vectors);
+      const U32 b = largest_halves<kCount / 2>(vectors + kCount / 2);
+      return (U32)max((U16)reordered<Apart<0>>(a, b), (U16)reordered<Apart<kFloats>>(a, b));
+    }
   }
 
   // The first moment is in the low half of each lane, and the second in the high half.
   static LOWBIT_INLINE U32 scales_for(U32 peaks) {
-    const U16 exponents = (U16)largest_halves(peaks) >> 7;
+    const U16 exponents = (U16)peaks >> 7;
     const U16 binades = (U16)splat<U32>(30 << 16 | 14);
     const U16 scales = max(exponents, binades + kLeastScale) - binades;
     return (U32)(greater(exponents, splat<U16>(253)) ? splat<U16>(kNanScale) : scales);
@@ -136,16 +140,17 @@ class UpdateBlocks {
   }
 
   template <bool kSigned>
-  static LOWBIT_INLINE void encode(uint8_t* to, Pair x, U32 scale, U16 random) {
+  static LOWBIT_INLINE void encode(uint8_t* to, Pair x, uint32_t least, U16 random) {
+    if (__builtin_expect(least == Float32::kInf, 0)) return store(to, U16{});
     const auto code_on_top = [&](F32 value, U32 bits) {
-      const F32 size = (F32)magnitude(value), lifted = size + max(size, (F32)scale);
-      return (F32)((((U32)lifted - (scale - 8)) >> 4) + bits);
+      const F32 size = kSigned ? (F32)magnitude(value) : value;
+      const F32 lifted = size + (F32)max((U32)size, splat<U32>(least));
+      return (F32)((((U32)lifted - (splat<U32>(least) - 8)) >> 4) + bits);
     };
     const Pair wide{code_on_top(x.even, evens_of(random)), code_on_top(x.odd, odds_of(random))};
     const U16 top = x.high_halves();
-    const U16 both = kSigned ? wide.high_halves() | (top >> 15 << 7)
-                             : max(wide.high_halves(), min(top, splat<U16>(1)));
-    store(to, (U16)(scale == Float32::kInf ? U32{} : (U32)both));
+    store(to, kSigned ? wide.high_halves() | (top >> 8 & 0x80)
+                      : max(wide.high_halves(), min(top, splat<U16>(1))));
   }
 
   Step step_;

@@ -6,8 +6,7 @@ at the offset of its path: a parameter's in its tree, or a state array's from `i
 
 from __future__ import annotations
 
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
@@ -16,7 +15,8 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from lowbit import rounding
-from lowbit.jax_backend.optim import _leaves
+from lowbit._typing import DType
+from lowbit.jax_backend.optim import _leaves, _order
 from lowbit.jax_backend.optim._leaves import Path, is_narrow_array, widened
 from lowbit.optimizers import _rounding
 
@@ -83,32 +83,69 @@ class Stochastic:
         arguments, extra = jax.tree.map(widened, ((gradients, state.inner_state, params), extra))
         steps, inner_state = self.inner.update(*arguments, **extra)
         count = state.rounding_step + 1
-        key = _leaves.step_key(self.seed, count)
         with_paths = jax.tree_util.tree_map_with_path
-        updates = with_paths(
-            functools.partial(_update, key), steps, params, is_leaf=_leaves.is_none
+        writes = (
+            with_paths(_weights_write, steps, params, is_leaf=_leaves.is_none),
+            with_paths(_state_write, inner_state, state.inner_state, is_leaf=_is_whole),
         )
-        write = functools.partial(_written, key)
-        inner_state = with_paths(write, inner_state, state.inner_state, is_leaf=_is_whole)
+        _round_all(_leaves.step_key(self.seed, count), jax.tree.leaves(writes))
+        updates, inner_state = jax.tree.map(
+            lambda x: x.result() if type(x) is _Write else x, writes
+        )
         return updates, StochasticState(count, inner_state)
 
 
-def _update(key: Array, path: Path, step: Array | None, parameter: Array) -> Array | None:
+@dataclass
+class _Write:
+    """An array that is to be rounded. For weights the result is the update that leads there."""
+
+    path: Path
+    exact: Array
+    dtype: DType
+    before: Array | None = None
+    rounded: Array = field(init=False)
+
+    def result(self) -> Array:
+        if self.before is None:
+            return self.rounded
+        update = jnp.where(jnp.isinf(self.before), 0, widened(self.rounded) - self.before)
+        return update.astype(self.rounded.dtype)
+
+
+def _weights_write(path: Path, step: Array | None, parameter: Array) -> _Write | Array | None:
     if step is None or not is_narrow_array(parameter):
         return step
-    weights = jnp.asarray(parameter)
-    random = rounding.random_bits(weights, key=key, offset=_leaves.offset(path))
-    return _leaves.update(weights, jnp.asarray(step), random).astype(weights.dtype)
+    before = widened(jnp.asarray(parameter))
+    return _Write(path, before + step, parameter.dtype, before)
 
 
-def _written(key: Array, path: Path, new: Any, old: object) -> object:
+def _state_write(path: Path, new: Any, old: object) -> object:
     if _is_whole(new):
         return old if new is None else new
     _refuse_narrow(path, new)
     if not _is_kept_narrow(old):
         return new
-    offset = _leaves.offset((jax.tree_util.GetAttrKey("inner_state"), *path))
-    return rounding.cast(new, jnp.bfloat16, rounding="stochastic", key=key, offset=offset)
+    return _Write((jax.tree_util.GetAttrKey("inner_state"), *path), new, jnp.bfloat16)
+
+
+def _round_all(key: Array, leaves: list[object]) -> None:
+    """A parameter at a time, with the state whose path ends in its own. Weights come first."""
+    groups: dict[Path, list[_Write]] = {}
+    for write in leaves:
+        if type(write) is _Write:
+            ends = [write.path[i:] for i in range(len(write.path) + 1) if write.before is None]
+            owner = next((end for end in ends if end in groups), write.path)
+            groups.setdefault(owner, []).append(write)
+    done: list[Array] = []
+    for group in groups.values():
+        exact, done = _order.after(done, [write.exact for write in group]), []
+        for write, x in zip(group, exact):
+            # Only once the weights are done with the old state can XLA write the new one over it.
+            (late_key,), offset = _order.after(done[-1:], [key]), _leaves.offset(write.path)
+            write.rounded = rounding.cast(
+                x, write.dtype, rounding="stochastic", key=late_key, offset=offset
+            )
+            done.append(write.rounded)
 
 
 def _refuse_narrow(path: Path, x: object) -> None:
