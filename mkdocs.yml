@@ -31,6 +31,7 @@ nav:
       - frameworks.md
       - quantization.md
       - linear.md
+      - models.md
       - optimizers.md
   - Stay in range:
       - stensor.md

@@ -119,10 +119,9 @@ class Weight(NamedTuple):
             else:
                 by_row = Scheme(scaling.element, across, scaling.scheme.scale, factors is not None)
                 each = None if factors is None else factors[matrix % len(factors)]
-                rows, shape = rows.view(self.stored.dtype), (len(rows), width)
-                values = QTensor(
-                    rows, scales[places], by_row, shape, global_scale=each
-                ).dequantize()
+                parts: list[Slab] = [rows.view(self.stored.dtype), scales[places]]
+                q = QTensor(parts[0], parts[1], by_row, (len(rows), width), global_scale=each)
+                values = q.dequantize()
             if scaling.transposed:
                 values = values.reshape(-1, height, width).swapaxes(1, 2)
             yield values.reshape(-1)

@@ -18,8 +18,19 @@ __all__ = []
 __all__ += _shared.__all__
 __all__ += _stable.__all__
 
+# These need Flax, so they are imported when they are first used, and `import *` leaves them out.
+_FOR_FLAX = {
+    "QuantizedLinear": "_holding",
+    "load_quantized": "_loading",
+    "quantize_model": "_quantizing",
+}
+
 
 def __getattr__(name: str) -> _Any:
     if name == "optim":
         return _importlib.import_module(f"{__name__}.optim")
+    if name in _FOR_FLAX:
+        _extras.require("flax", "flax", f"{__name__}.{name}")
+        with _interrupts.held():
+            return getattr(_importlib.import_module(f"{__name__}._layers.{_FOR_FLAX[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

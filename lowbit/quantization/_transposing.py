@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from lowbit._typing import ArrayT
 from lowbit.quantization._qtensor import QTensor, assemble, padding_of
 from lowbit.quantization._scheme import BY_SPEC, Scheme
@@ -10,7 +12,8 @@ from lowbit.rounding import pack, unpack
 
 def transposed(q: QTensor[ArrayT]) -> QTensor[ArrayT]:
     """Blocks of 1 x 32 become blocks of 32 x 1. Codes of under 8 bits are packed anew."""
-    scheme, (codes, scales, *global_scale) = q.scheme, q._parts
+    given: tuple[Any, ...] = q._parts
+    scheme, (codes, scales, *global_scale) = q.scheme, given
     if scheme.element.bits < 8:
         codes = pack(unpack(codes, scheme.element, q.shape[-1]).mT, scheme.element)
     else:

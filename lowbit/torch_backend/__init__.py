@@ -12,10 +12,14 @@ _extras.require("torch", "torch", "lowbit.torch_backend")
 with _interrupts.held():
     from lowbit.torch_backend import _overflow, _pair, _pytree, _stable
     from lowbit.torch_backend._backend import TORCH as _BACKEND
+    from lowbit.torch_backend._layers._holding import QuantizedLinear
+    from lowbit.torch_backend._layers._loading import load_quantized
+    from lowbit.torch_backend._layers._lora import merge_lora
+    from lowbit.torch_backend._layers._quantizing import quantize_model
     from lowbit.torch_backend._overflow import *
     from lowbit.torch_backend._stable import *
 
-__all__ = []
+__all__ = ["QuantizedLinear", "load_quantized", "merge_lora", "quantize_model"]
 __all__ += _shared.__all__
 __all__ += _stable.__all__
 __all__ += _overflow.__all__

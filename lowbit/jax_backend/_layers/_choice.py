@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
+from typing import Any
 
 from flax import nnx
 
@@ -36,8 +37,11 @@ def layers(model: nnx.Module) -> list[Layer[nnx.Module]]:
 
 
 def variables(
-    node: object, path: str = "", above: tuple[int, ...] = ()
-) -> Iterator[tuple[str, object, str, nnx.Variable[object]]]:
+    node: object,
+    leaves: tuple[type, ...] = (nnx.Variable,),
+    path: str = "",
+    above: tuple[int, ...] = (),
+) -> Iterator[tuple[str, object, str, Any]]:
     """Each variable, after its holder's name, its holder and its attribute there.
 
     Flax's own walks visit what is shared only once, and so can't tell that it is tied.
@@ -49,7 +53,7 @@ def variables(
     else:
         children = vars(node) if isinstance(node, nnx.Pytree) else {}
     for key, child in children.items():
-        if isinstance(child, nnx.Variable):
+        if isinstance(child, leaves):
             yield path, node, str(key), child
         elif id(child) not in above:
-            yield from variables(child, joined(path, str(key)), (*above, id(node)))
+            yield from variables(child, leaves, joined(path, str(key)), (*above, id(node)))
