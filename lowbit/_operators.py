@@ -6,6 +6,7 @@ from typing import Any
 
 from lowbit._op import Op
 from lowbit.layers._ops import LINEAR
+from lowbit.layers._rotation import ROTATE
 from lowbit.overflow._ops import SURVEY
 from lowbit.overflow._warnings import WARN
 from lowbit.quantization._ops import DEQUANTIZE, FAKE_QUANTIZE, QUANTIZE
@@ -13,5 +14,5 @@ from lowbit.rounding._ops import CONVERT, REGROUP
 from lowbit.stable._ops import KERNEL
 
 OPERATORS: list[Op[Any]] = [
-    CONVERT, REGROUP, QUANTIZE, DEQUANTIZE, FAKE_QUANTIZE, LINEAR, SURVEY, WARN, KERNEL,
+    CONVERT, REGROUP, QUANTIZE, DEQUANTIZE, FAKE_QUANTIZE, LINEAR, ROTATE, SURVEY, WARN, KERNEL,
 ]  # fmt: skip
