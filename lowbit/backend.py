@@ -18,6 +18,7 @@ from lowbit._typing import Array, Key, Offset
 if TYPE_CHECKING:
     from lowbit._native import Host
     from lowbit.formats import Format
+    from lowbit.layers import Recipe
     from lowbit.overflow import DriftReport, Report
     from lowbit.stable import STensor
     from lowbit.stable._options import Options
@@ -157,6 +158,20 @@ class Backend(ABC):
             return self.xp.concat(pieces, axis=axis)
         x[(*before, slice(start, end), ...)] = piece
         return x
+
+    # For training under a recipe.
+
+    _train: Callable[[Recipe, Any, Any, Any], Any] | None = None
+    """The product of the matrices `x` and `weight` for a recipe and a key, with the recipe's
+    gradients, in the dtype of the sums. A backend without it has only the forward pass."""
+
+    def _product_dtype(self, x: Any) -> Any:
+        """That of the library's own product of `x` and its like, which autocast may narrow."""
+        return x.dtype
+
+    def _subkey(self, key: Key, mark: int, x: Any) -> Key:
+        """The caller's `key` XOR `mark`, in a form that gives the same bits at every use."""
+        return self.key(key) ^ mark
 
     # For surveys and watching.
 

@@ -23,6 +23,8 @@ _FOR_FLAX = {
     "QuantizedLinear": "_holding",
     "load_quantized": "_loading",
     "quantize_model": "_quantizing",
+    "RecipeDot": "_use_recipe",
+    "use_recipe": "_use_recipe",
 }
 
 

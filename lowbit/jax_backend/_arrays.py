@@ -78,6 +78,9 @@ class Arrays(Backend):
         origin = _keys.checked_key(key), _keys.checked_offset(offset)
         return Stream(origin, aligned=is_int(offset) and as_int("offset", offset) % BLOCK == 0)
 
+    def _subkey(self, key: Key, mark: int, x: Array) -> Array:
+        return _keys.stream_words(_keys.checked_key(key), None)[:2] ^ _keys.checked_key(mark)
+
     def _staged(self, function: Callable[..., _T]) -> Callable[..., _T]:
         return _jitted(function, _native.enabled)
 

@@ -81,7 +81,7 @@ class _Operator(Generic[Plan]):
         meshes = [jax.typeof(x).sharding.mesh for x in operands]
         mesh = next((each for each in meshes if not each.empty), meshes[0])
         if mesh.manual_axes and self.op.maps_first:
-            operands = tuple(_varying_with(x, operands) for x in operands)
+            operands = tuple(varying_with(x, operands) for x in operands)
         if self.op.elementwise or not mesh.explicit_axes:
             return bind(*operands)
         call = self._call(settings, operands)
@@ -197,7 +197,7 @@ def register(backend: Backend, op: Op[Plan]) -> None:
     _OPERATORS[op.name] = _Operator(backend, op)
 
 
-def _varying_with(x: jax.Array, others: Sequence[jax.Array]) -> jax.Array:
+def varying_with(x: jax.Array, others: Sequence[jax.Array]) -> jax.Array:
     """Inside shard_map: `x`, typed as differing among devices wherever one of `others` does."""
     for other in others:
         x = jnp.where(jnp.ones_like(other, bool, shape=()), x, x)

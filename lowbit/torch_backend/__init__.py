@@ -16,10 +16,12 @@ with _interrupts.held():
     from lowbit.torch_backend._layers._loading import load_quantized
     from lowbit.torch_backend._layers._lora import merge_lora
     from lowbit.torch_backend._layers._quantizing import quantize_model
+    from lowbit.torch_backend._layers._use_recipe import RecipeForward, use_recipe
     from lowbit.torch_backend._overflow import *
     from lowbit.torch_backend._stable import *
 
 __all__ = ["QuantizedLinear", "load_quantized", "merge_lora", "quantize_model"]
+__all__ += ["RecipeForward", "use_recipe"]
 __all__ += _shared.__all__
 __all__ += _stable.__all__
 __all__ += _overflow.__all__

@@ -1,11 +1,13 @@
 """The whole torch backend: `Tensors`, and what is built on it."""
 
+from lowbit.torch_backend._layers import _training
 from lowbit.torch_backend._overflow import _session
 from lowbit.torch_backend._stable import _conversions, _operators, _stabilize
 from lowbit.torch_backend._tensors import Tensors
 
 
 class TorchBackend(Tensors):
+    _train = staticmethod(_training.train)
     _claims = staticmethod(_session.claims)
     _watcher = staticmethod(_session.watcher)
     _lift = staticmethod(_conversions.lift)

@@ -75,6 +75,11 @@ def is_readable(x: Tensor) -> bool:
     return type(x) in PLAIN_TYPES and not x.is_meta and not _internals.dispatch_mode_count()
 
 
+def is_autocast(x: Tensor) -> bool:
+    """Whether autocast is on for the device of `x`."""
+    return not x.is_meta and torch.is_autocast_enabled(x.device.type)
+
+
 def is_dtensor(x: object) -> TypeGuard[DTensor]:
     if type(x) in PLAIN_TYPES:
         return False

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from lowbit import _native
+from lowbit._arguments import signed
 from lowbit._op import Call
 from lowbit._operators import OPERATORS
 from lowbit._stream import Stream
@@ -43,6 +44,14 @@ class Tensors(Backend):
 
     def _stream(self, key: Key, offset: Offset, x: Tensor) -> Stream:
         return (_distributed if _state.is_dtensor(x) else _keys).stream(key, offset, x)
+
+    def _product_dtype(self, x: Tensor) -> torch.dtype:
+        is_narrowed = x.dtype != torch.float64 and _state.is_autocast(x)
+        return torch.get_autocast_dtype(x.device.type) if is_narrowed else x.dtype
+
+    def _subkey(self, key: Key, mark: int, x: Tensor) -> Key:
+        first = _keys.stream(key, 0, x).origin[0]
+        return first ^ (signed(mark, 64) if isinstance(first, Tensor) else mark)
 
     def owns(self, x: object) -> bool:
         return isinstance(x, Tensor)

@@ -16,6 +16,12 @@ def chosen(
 ) -> list[Layer[nnx.Module]]:
     """The layers to quantize, in the model's order. With `embeddings`, `include` may name those."""
     found = [layer for layer in layers(model) if embeddings or not layer.is_embedding]
+    return chosen_among(model, found, skip, include)
+
+
+def chosen_among(
+    model: nnx.Module, found: list[Layer[nnx.Module]], skip: PatternsLike, include: PatternsLike
+) -> list[Layer[nnx.Module]]:
     owners: dict[int, dict[str, int]] = {}
     for path, holder, attribute, variable in variables(model):
         owners.setdefault(id(variable), {})[joined(path, attribute)] = id(holder)
