@@ -32,6 +32,7 @@ nav:
       - quantization.md
       - linear.md
       - models.md
+      - training.md
       - optimizers.md
   - Stay in range:
       - stensor.md
