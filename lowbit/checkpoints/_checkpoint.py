@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,8 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lowbit._arguments import kind_of
-from lowbit.checkpoints import _configs, _files, _layouts, _source
+from lowbit.checkpoints import _claims, _configs, _declared, _files, _foreign, _source
 from lowbit.checkpoints._errors import CheckpointError, some
+from lowbit.checkpoints._layouts import split
 from lowbit.checkpoints._packed import as_stored
 from lowbit.checkpoints._safetensors import Stored, numpy_dtype, read_header
 from lowbit.quantization import QTensor
@@ -28,27 +30,101 @@ class Model:
             raise TypeError(f"source must be a path or a Hugging Face name, got {kind_of(source)}")
         self.name = os.fspath(source)
         self.source = _source.locate(source, revision, whole)
-        self.config = _files.read_json(self.source.config) if self.source.config else {}
+        self.config = _read_config(self.source)
         self.metadata: dict[str, str] = {}
-        self.stored: dict[str, Stored] = {}
-        for shard in self.source.shards:
-            tensors, metadata = read_header(self.source.folder / shard)
-            self.metadata.update(metadata)
-            for new in tensors:
-                if (first := self.stored.setdefault(new.name, new)) is not new:
-                    raise CheckpointError(f"{new.name} is in both {first.path} and {new.path}")
-        if missing := [name for name in self.source.listed if name not in self.stored]:
-            raise CheckpointError(
-                f"{self.name}: {self.source.index_file} lists {some(missing)}, which no shard holds"
-            )
+        self.stored = self._read_headers()
 
-        _configs.check_comfy_formats(self.stored.values(), self.metadata, self.name)
-        declared = _configs.declared(self.config, self.metadata, self.name)
+        has_codes = any(map(_claims.is_codes, self.stored.values()))
+        configs = _declared.find_configs(
+            self.source, self.config, self.metadata, has_codes, self.name
+        )
+        _declared.check_methods(configs, self.name)
+        _declared.check_comfy_formats(self.stored.values(), self.metadata, self.name)
+        with self._named_in_errors():
+            _foreign.refuse_known(self.stored, self.config)
+        index = _configs.index_metadata(self.source.index)
+        self.declared = _declared.declared(configs, self.config, index)
+        with self._named_in_errors():
+            found = _claims.find_weights(self.stored, self.declared, self.source.is_partial)
+        self.weights, self.activation_scales = found
+        if not configs and not self.source.owns_folder:
+            self._check_neighbours()
+
+    @contextlib.contextmanager
+    def _named_in_errors(self) -> Iterator[None]:
         try:
-            found = _layouts.find_weights(self.stored, declared, self.source.is_partial)
-            self.weights, self.activation_scales = found
+            yield
         except CheckpointError as error:
             raise CheckpointError(f"{self.name}: {error}") from None
+
+    def _read_headers(self) -> dict[str, Stored]:
+        """A later shard may replace a weight of an earlier one. The index says which counts."""
+        source = self.source
+        copies: dict[str, list[Stored]] = {}
+        for shard in source.shards:
+            tensors, metadata = read_header(source.folder / shard)
+            self.metadata.update(metadata)
+            for tensor in tensors:
+                copies.setdefault(tensor.name, []).append(tensor)
+        if missing := [name for name in source.listed if name not in copies]:
+            raise CheckpointError(
+                f"{self.name}: {source.index_file} lists {some(missing)}, which no shard holds"
+            )
+        replaced = set()
+        for name, same in copies.items():
+            if len(same) > 1:
+                path = source.folder / source.listed.get(name, "")
+                if path not in [each.path for each in same]:
+                    raise CheckpointError(
+                        f"{name} is in both {same[0].path} and {same[1].path}, and no index says "
+                        "which counts: list it under one of them in the index's weight_map"
+                    )
+                replaced |= {(split(name)[0], each.path) for each in same if each.path != path}
+                same[:] = [each for each in same if each.path == path]
+
+        def is_current(tensor: Stored) -> bool:
+            """The scales of a weight that was replaced are still in its shard, but not listed."""
+            module, leaf = split(tensor.name)
+            is_leftover = replaced and (module, tensor.path) in replaced and "scale" in leaf
+            return not is_leftover or tensor.name in source.listed
+
+        return {name: same[0] for name, same in copies.items() if is_current(same[0])}
+
+    def _check_neighbours(self) -> None:
+        """A config beside a lone file may be another model's, or may say how to read this one."""
+        if any(name.endswith("_scale_2") for name in self.stored):
+            beside, where = self.source._replace(is_file=False), str(self.source.folder)
+            configs = _declared.find_configs(beside, _read_config(beside), {}, True, where)
+            if options := sorted(_declared.options(configs)):
+                raise CheckpointError(
+                    f"a config beside {self.name} has {some(options)}: name the folder if it is "
+                    "this file's, and else move the file"
+                )
+
+    def doubts(self) -> list[str]:
+        """Why the weights that are read may not be the whole model."""
+        doubts = []
+        if unlisted := self.source.unlisted():
+            doubts.append(f"{some(unlisted, 8)} went unread, as no index of this model lists it")
+        if self.is_adapter:
+            doubts.append(f"this is {_foreign.ADAPTER}")
+        return doubts
+
+    @property
+    def integer_weights(self) -> list[str]:
+        """Those that can only be quantized, in some way that nothing in the files explains."""
+        others = (each for each in self.weights if not each.is_float and len(each.shape) > 1)
+        named = (each for each in others if each.name.endswith(("weight", "_blocks", ".blocks")))
+        return [each.name for each in named if "int" in each.dtype]
+
+    @property
+    def is_adapter(self) -> bool:
+        matrices = {weight.name for weight in self.weights if len(weight.shape) > 1}
+        return self.source.stem == "adapter_model" or _foreign.is_adapter(matrices)
+
+
+def _read_config(source: _source.Source) -> _files.JsonObject:
+    return _files.read_json(source.config) if source.config else {}
 
 
 class Checkpoint(Mapping[str, NDArray[Any]]):

@@ -14,6 +14,7 @@ from lowbit.checkpoints import _configs, _selection
 from lowbit.checkpoints._checkpoint import Model
 from lowbit.checkpoints._errors import some
 from lowbit.checkpoints._files import JsonObject
+from lowbit.checkpoints._fused import fused_groups
 from lowbit.checkpoints._layouts import split
 from lowbit.checkpoints._safetensors import Entry
 from lowbit.checkpoints._weights import Weight
@@ -41,7 +42,7 @@ TESTED_TYPES = (
     *("gptj", "falcon", "bloom", "gpt_bigcode", "gpt2", "mamba", "mixtral", "qwen2_moe"),
     *("qwen3_moe", "olmoe", "bert", "roberta", "xlm-roberta", "distilbert", "mpnet", "t5", "bart"),
 )
-_EXPERT = re.compile(r"\bexperts\.\d")
+EXPERT = re.compile(r"\bexperts\.\d")
 # transformers stacks a layer's experts by code of its own, which gets these schemes wrong.
 _NOT_FOR_EXPERTS = {
     "fp8_block": "it fails on their blocks",
@@ -63,13 +64,25 @@ def entries(weight: Weight, scheme: Scheme) -> list[Entry]:
     ]
 
 
-def quantization_config(model: Model, scheme: Scheme, chosen: Sequence[Weight]) -> JsonObject:
-    """It targets every linear layer that is not ignored, so each that is left alone must be."""
+def quantization_config(
+    model: Model,
+    scheme: Scheme,
+    chosen: Sequence[Weight],
+    activations: JsonObject | None = None,
+    aliases: Sequence[str] = (),
+    ignored: Sequence[str] = (),
+) -> JsonObject:
+    """It targets every linear layer that is not ignored, so each that is left alone must be.
+
+    Args:
+        aliases: An engine's own names for quantized layers.
+        ignored: Patterns for its own names for the others.
+    """
     layout, arguments = FORMATS[scheme.name]
     layers = [_layer(weight) for weight in chosen]
-    ends = {end for layer in layers for end in _ends(layer)}
+    ends = {end for layer in (*layers, *aliases) for end in _ends(layer)}
     names = {weight.name for weight in chosen}
-    others = [_layer(each) for each in model.weights if _is_layer(each) and each.name not in names]
+    others = [_layer(each) for each in model.weights if is_layer(each) and each.name not in names]
     ignore = sorted({*others, "lm_head"}.difference(layers))
     # A loader may add to the start of a name or drop from it, so each also goes by its shortest
     # end that no quantized layer shares.
@@ -77,14 +90,14 @@ def quantization_config(model: Model, scheme: Scheme, chosen: Sequence[Weight]) 
     short |= {head for head in _selection.HEADS if head not in ends}
     ignore += sorted(_ending_in(end) for end in short if end)
     special = [_layer(each) for each in chosen if _selection.named_role(each.name) == "embedding"]
-    targets = ["Linear", *(["Conv1D"] if _has_conv1d(model) else [])]
+    targets = ["Linear", *(["Conv1D"] if has_conv1d(model) else [])]
     targets += sorted({_ending_in(_ends(layer)[0]) for layer in special})
     bits = scheme.element.bits
     weights = {"num_bits": bits, "type": "float", "symmetric": True, "dynamic": False}
     group = {
         "targets": targets,
         "weights": {**weights, **arguments},
-        "input_activations": None,
+        "input_activations": activations,
         "output_activations": None,
         "format": layout,
     }
@@ -93,14 +106,14 @@ def quantization_config(model: Model, scheme: Scheme, chosen: Sequence[Weight]) 
         "format": layout,
         "quantization_status": "compressed",
         "config_groups": {"group_0": group},
-        "ignore": ignore,
+        "ignore": [*ignore, *ignored],
         # For transformers, which otherwise dequantizes at the first call: that rounds the scales to
         # the model's dtype, fails on packed weights unless that is bfloat16, and misses Conv1D.
         "dequantize": True,
     }
 
 
-def _is_layer(weight: Weight) -> bool:
+def is_layer(weight: Weight) -> bool:
     return len(weight.shape) == 2 and split(weight.name)[1] == "weight"
 
 
@@ -119,38 +132,61 @@ def _ending_in(end: str) -> str:
     return rf"re:(.*\.)?{re.escape(end)}$"
 
 
-def _has_conv1d(model: Model) -> bool:
+def has_conv1d(model: Model) -> bool:
     return any(kind in _CONV1D_TYPES for kind in _configs.model_types(model.config))
 
 
-def loading_notes(
-    model: Model, scheme: Scheme, chosen: Sequence[Weight], has_config: bool
-) -> list[str]:
-    """What stands between the result and transformers."""
-    cannot, then = "transformers can't load the result", "lowbit can read it, and convert it back"
-    kinds = _configs.model_types(model.config)
-    if not has_config or not kinds:
-        return [f"{cannot}, which has no config.json with a model_type; {then}"]
-    if scheme.name in _NOT_FOR_EXPERTS and any(_EXPERT.search(each.name) for each in chosen):
+def partly_quantized(model: Model, chosen: Sequence[Weight], only_experts: bool) -> str | None:
+    """An engine that joins several layers into one has one scheme for them all."""
+    names = {weight.name for weight in chosen}
+    layers = [weight.name for weight in model.weights if is_layer(weight)]
+    experts: dict[str, list[str]] = {}
+    for name in layers:
+        if match := EXPERT.search(name):
+            experts.setdefault(name[: match.start()], []).append(name)
+    for group in (*experts.values(), *([] if only_experts else fused_groups(layers, surely=True))):
+        wide = [name for name in group if name not in names]
+        if 0 < len(wide) < len(group):
+            return (
+                f"it joins {some(wide)}, which would stay wide, with "
+                f"{some([name for name in group if name in names])}: leave them all alone with "
+                "--skip, or quantize them all"
+            )
+    return None
+
+
+def obstacle(model: Model, scheme: Scheme | None, chosen: Sequence[Weight]) -> str | None:
+    """Why transformers may not load the result of a model that has a type, as a whole sentence."""
+    if scheme is None:
+        return None
+    kind = _configs.model_types(model.config)[0]
+    if scheme.name in _NOT_FOR_EXPERTS and any(EXPERT.search(each.name) for each in chosen):
         usable = ", ".join(name for name in FORMATS if name not in _NOT_FOR_EXPERTS)
-        return [
+        return (
             f"transformers can't load this model's experts in {scheme}: "
             f"{_NOT_FOR_EXPERTS[scheme.name]}; for transformers, choose one of {usable}"
-        ]
-    if odd := [weight.name for weight in chosen if not _is_layer(weight)]:
-        return [
-            f"{cannot}: compressed-tensors takes only the weights of linear layers and embeddings, "
-            f"and not {counted(len(odd), 'tensor')} here ({some(odd)}); {then}"
-        ]
-    if _has_conv1d(model):
-        return [
-            f"the Conv1D layers of {kinds[0]} load correctly only in a transformers that heeds the "
-            "config's dequantize option, as 5.27 does: any other drops their scales, and reports "
-            "unexpected weights"
-        ]
-    if kinds[0] not in TESTED_TYPES:
-        return [
-            f"transformers is not known to load a quantized {kinds[0]} model correctly: check that "
+        )
+    if odd := [weight.name for weight in chosen if not is_layer(weight)]:
+        return (
+            "transformers can't load the result: compressed-tensors takes only the weights of "
+            f"linear layers and embeddings, and not {counted(len(odd), 'tensor')} here "
+            f"({some(odd)}); lowbit can read it, and convert it back"
+        )
+    if problem := partly_quantized(model, chosen, only_experts=True):
+        return f"transformers can't load the result: {problem}"
+    if kind not in TESTED_TYPES:
+        return (
+            f"transformers is not known to load a quantized {kind} model correctly: check that "
             "it reports no missing or unexpected weights, and compare its outputs"
-        ]
-    return []
+        )
+    return None
+
+
+def doubts(model: Model, scheme: Scheme | None) -> list[str]:
+    if scheme is None or not has_conv1d(model):
+        return []
+    return [
+        f"the Conv1D layers of {_configs.model_types(model.config)[0]} load correctly only in a "
+        "transformers that heeds the config's dequantize option, as 5.27 does: any other drops "
+        "their scales, and reports unexpected weights"
+    ]

@@ -11,12 +11,15 @@ from collections.abc import Container, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
+
 from lowbit.checkpoints._errors import CheckpointError, size_text
 
 JsonObject = dict[str, object]
 
 MOST_JSON_BYTES = 100_000_000  # safetensors' own limit on a header.
-_MOST_JSON_VALUES = 3_000_000  # Some 300,000 tensors. Parsed, each value takes up to 100 bytes.
+MOST_JSON_VALUES = 12_000_000  # A million tensors. Parsed, each value takes up to 100 bytes.
+_BEFORE_A_VALUE = b",:[{"
 
 
 @contextmanager
@@ -62,10 +65,9 @@ def parse_json(
             raise CheckpointError(f"{what} names {key} twice")
         return result
 
-    if sum(map(data.count, b",:[{")) > _MOST_JSON_VALUES:
-        raise CheckpointError(f"{what} has over {_MOST_JSON_VALUES:,} values, too many for a model")
     try:
-        text = data if encoding is None else data.decode(encoding)
+        text = data.decode(encoding or json.detect_encoding(data))
+        check_limits(text, what)
         value = json.loads(text, object_pairs_hook=without_repeats if unique else None)
     except CheckpointError:
         raise
@@ -82,6 +84,21 @@ def parse_json(
     if not isinstance(value, dict):
         raise CheckpointError(f"{what} must hold a JSON object, and has a {type(value).__name__}")
     return value
+
+
+def check_limits(text: str, what: str) -> None:
+    """Whatever passes can be parsed in bounded memory. Nothing else is read, or written."""
+    data = text.encode()
+    if len(data) > MOST_JSON_BYTES:
+        raise CheckpointError(
+            f"{what} has {size_text(len(data))}, and the limit is {size_text(MOST_JSON_BYTES)}"
+        )
+    if sum(map(data.count, _BEFORE_A_VALUE)) <= MOST_JSON_VALUES:
+        return
+    unescaped = np.frombuffer(data.replace(b"\\\\", b"").replace(b'\\"', b""), np.uint8)
+    outside_strings = unescaped[~np.logical_xor.accumulate(unescaped == ord('"'))].tobytes()
+    if sum(map(outside_strings.count, _BEFORE_A_VALUE)) > MOST_JSON_VALUES:
+        raise CheckpointError(f"{what} has more JSON values than the limit of {MOST_JSON_VALUES:,}")
 
 
 def are_text(values: Iterable[object]) -> bool:

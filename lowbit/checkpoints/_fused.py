@@ -30,15 +30,32 @@ _SIBLINGS = (
     ("w1", "w3"),
     ("wi_0", "wi_1"),
 )
+# These are fused in a few models. A shared scale does no harm in the others.
+_AT_TIMES = (
+    ("q_proj", "g_proj", "b_proj", "f_a_proj", "g_a_proj", "output_gate_proj", "q_a_proj"),
+    ("wq", "weights_proj"),
+    ("wq_a", "wkv", "wgate"),
+    ("gate_proj", "dense_h_to_4h"),
+    ("key_proj", "value_proj"),
+    ("query_net", "key_net", "value_net"),
+    ("linear_q", "linear_k", "linear_v"),
+    ("fc1", "fc3"),
+)
 _FIRST_SIBLING = {name: row[0] for row in _SIBLINGS for name in row}
+_FIRST_AT_TIMES = {name: row[0] for row in _AT_TIMES for name in row}
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)(expert_)?\d+(?=\.)")
 _ENDING = re.compile(r"(\.base_layer)?\.(weight|kernel)$")
 
 
-def fused_groups(names: Iterable[str]) -> list[list[str]]:
-    """Each name is in one group, which may hold no other. Names are of weights or of layers."""
+def fused_groups(names: Iterable[str], surely: bool = False) -> list[list[str]]:
+    """Each name is in one group, which may hold no other. Names are of weights or of layers.
+
+    With `surely`, layers that only a few models fuse stay apart.
+    """
     groups: dict[tuple[str, str], list[str]] = {}
     for name in names:
         parent, _, layer = _EXPERT_NUMBER.sub("*", _ENDING.sub("", name)).rpartition(".")
-        groups.setdefault((parent, _FIRST_SIBLING.get(layer, layer)), []).append(name)
+        first = _FIRST_SIBLING.get(layer, layer)
+        first = first if surely else _FIRST_AT_TIMES.get(first, first)
+        groups.setdefault((parent, first), []).append(name)
     return list(groups.values())

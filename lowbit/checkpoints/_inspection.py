@@ -5,16 +5,20 @@ from __future__ import annotations
 import json
 import math
 import os
-from dataclasses import asdict, dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import TYPE_CHECKING, Callable
+
+import numpy as np
 
 from lowbit.checkpoints import _plot
 from lowbit.checkpoints._checkpoint import Model
 from lowbit.checkpoints._errors import one_line, some
 from lowbit.checkpoints._files import JsonObject
+from lowbit.checkpoints._fused import fused_groups
 from lowbit.checkpoints._tensor_report import MOST_LOST, TensorReport, badness, report_on
-from lowbit.checkpoints._weights import Meter
-from lowbit.formats import Format, FormatLike, _as_format
+from lowbit.checkpoints._weights import Meter, Weight
+from lowbit.formats import _DTYPE_NAMES, E8M0, Format, FormatLike, _as_format
 from lowbit.overflow import _text
 from lowbit.overflow._text import counted
 from lowbit.quantization._scheme import NAMED_SCHEMES
@@ -33,7 +37,8 @@ class Inspection:
     Attributes:
         source: The checkpoint, as it was named.
         format: What it was judged against, or None.
-        tensors: All of them, worst first.
+        tensors: All of them, worst first. A scale is among them only if it holds NaN or inf.
+        notes: What else is amiss, or was not judged. The verdict ends with them.
 
     >>> import lowbit
     >>> tensor = TensorReport("w", "float32", (2,), 1, 0, 0, 1.0, 1.0, {0: 1}, 0, 0, 0, 16.0)
@@ -44,6 +49,7 @@ class Inspection:
     source: str
     format: Format | None
     tensors: tuple[TensorReport, ...]
+    notes: tuple[str, ...] = ()
 
     @property
     def fits(self) -> bool:
@@ -53,6 +59,9 @@ class Inspection:
     @property
     def verdict(self) -> str:
         """One line that says whether it fits, and if not, which tensors don't."""
+        return " ".join([self._finding(), *(f"Note: {note}." for note in self.notes)])
+
+    def _finding(self) -> str:
         kinds = {
             "NaN or inf": [t.name for t in self.tensors if t.nan or t.inf],
             "overflow": [t.name for t in self.tensors if t.overflow],
@@ -91,6 +100,7 @@ class Inspection:
             "fits": self.fits,
             "verdict": self.verdict,
             "scope": SCOPE,
+            **({"notes": self.notes} if self.notes else {}),
             "tensors": list(map(entry, self.tensors)),
         }
         return json.dumps(report, indent=indent, allow_nan=False)
@@ -140,6 +150,7 @@ def inspect(
 
     It judges weights only. A model whose weights fit may still overflow in its activations, which
     `lowbit.watch` judges. A quantized weight is judged by its values, with its scales applied.
+    The scales of activations and of the key-value cache must be finite too.
 
     Args:
         source: A safetensors file, a model's folder, sharded or not, or a Hugging Face name.
@@ -161,7 +172,49 @@ def inspect(
     model = Model(source, revision)
     meter.start(model.weights)
     tensors = [report_on(weight, meter.slabs(weight), fmt) for weight in model.weights]
-    return Inspection(model.name, fmt, tuple(sorted(tensors, key=badness, reverse=True)))
+    scales, notes = _faulty_scales(model, tensors), model.doubts()
+    if names := _not_positive(model):
+        notes.append(f"activations would be divided by zero or a negative scale in {some(names)}")
+    if names := _unshared(model):
+        notes.append(
+            f"vLLM would misread {some(names)}, which it joins under one global scale though "
+            "theirs differ: convert the model again"
+        )
+    if names := model.integer_weights:
+        notes.append(f"the integers of {some(names)} are in no known layout, and were not judged")
+    worst_first = sorted([*scales, *tensors], key=badness, reverse=True)
+    return Inspection(model.name, fmt, tuple(worst_first), tuple(map(one_line, notes)))
+
+
+def _faulty_scales(model: Model, reports: Sequence[TensorReport]) -> list[TensorReport]:
+    """A weight's scale shows in its values, so it is read again only if they are not finite."""
+    scales = [model.stored[name] for name in model.activation_scales]
+    for weight, report in zip(model.weights, reports):
+        if weight.scaling is not None and (report.nan or report.inf):
+            stored, scheme = model.stored[weight.scaling.scales.name], weight.scaling.scheme
+            dtype = _DTYPE_NAMES.get((E8M0 if scheme is None else scheme.scale)._spec, stored.dtype)
+            scales.append(replace(stored, dtype=dtype) if stored.dtype == "uint8" else stored)
+    weights = (Weight(stored.name, stored) for stored in scales)
+    judged = (report_on(weight, weight.slabs(), None) for weight in weights)
+    return [report for report in judged if not report.fits]
+
+
+def _unshared(model: Model) -> list[str]:
+    factors = {w.name: w.scaling.factor for w in model.weights if w.scaling and w.scaling.factor}
+    joined: dict[tuple[str, str], list[str]] = {}
+    for group in fused_groups(factors, surely=True):
+        for name in group:  # Each expert may have its own.
+            joined.setdefault((group[0], ".".join(name.split(".")[:-2])), []).append(name)
+    mixed = (names for names in joined.values() if len({factors[name] for name in names}) > 1)
+    return [name for names in mixed for name in names]
+
+
+def _not_positive(model: Model) -> list[str]:
+    """What calibration leaves for a layer that it never reached."""
+    scales = [Weight(name, model.stored[name]) for name in model.activation_scales]
+    floats = [each for each in scales if each.is_float and not each.name.endswith("zero_point")]
+    with np.errstate(invalid="ignore"):
+        return [each.name for each in floats if any((slab <= 0).any() for slab in each.slabs())]
 
 
 def _format(fits: FormatLike | None) -> Format | None:

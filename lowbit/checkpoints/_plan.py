@@ -1,4 +1,4 @@
-"""All that a conversion will write, worked out from the headers alone, and the writing of it.
+"""All that a conversion will write, worked out from the headers alone.
 
 For a Llama and fp8, each weight gets a job. That of q_proj.weight lists two entries, the codes and
 a scale. That of norm.weight lists one, a copy, with the reason "not a matrix". The entries
@@ -7,23 +7,24 @@ give every header and the size on disk, so whatever can't be written is refused 
 
 from __future__ import annotations
 
-import json
-import shutil
 from collections import Counter
-from pathlib import Path
 from typing import Callable
 
-from lowbit.checkpoints import _compressed, _configs, _files, _layouts, _selection
+from lowbit.checkpoints import _compressed, _configs, _foreign, _selection, _vllm
 from lowbit.checkpoints._checkpoint import Model
 from lowbit.checkpoints._errors import CheckpointError, some, tensors_named
-from lowbit.checkpoints._recoding import Job, Recoder
-from lowbit.checkpoints._safetensors import Entry, Writer
+from lowbit.checkpoints._fused import fused_groups
+from lowbit.checkpoints._output import Output
+from lowbit.checkpoints._recoding import Job
+from lowbit.checkpoints._safetensors import Entry
 from lowbit.checkpoints._selection import Patterns
-from lowbit.checkpoints._source import CONFIG, SUFFIX
+from lowbit.checkpoints._source import SUFFIX
 from lowbit.checkpoints._weights import Weight
 from lowbit.formats import _BY_DTYPE, _DTYPE_NAMES, Format
 from lowbit.overflow._text import counted
 from lowbit.quantization import Scheme
+
+ENGINES = ("transformers", "vllm")
 
 
 class ConversionPlan:
@@ -31,77 +32,105 @@ class ConversionPlan:
 
     Attributes:
         cast_format: That of the weights that are cast, or that stop being quantized.
-        sources: Every file that is read.
         notes: What the user should know before it is written.
     """
 
     def __init__(
-        self, model: Model, to: Scheme | Format, skip: Patterns, include: Patterns, is_file: bool
+        self,
+        model: Model,
+        to: Scheme | Format,
+        skip: Patterns,
+        include: Patterns,
+        is_file: bool,
+        engine: str | None,
     ) -> None:
-        source = model.source
-        if source.is_partial and not is_file:
+        self._model, self._is_file = model, is_file
+        self._scheme = to if isinstance(to, Scheme) else None
+        self._has_config = not is_file and model.source.config is not None
+        self._check_source(skip)
+        own_format = _BY_DTYPE[_configs.model_dtype(model.config)]
+        self.cast_format = to if isinstance(to, Format) else own_format
+        self.jobs = self._jobs(_selection.left_alone(model, to, skip, include))
+        chosen, quantization, dtype = self._chosen(), None, None
+        if self._scheme is None:
+            dtype = _DTYPE_NAMES[self.cast_format._spec]
+        else:
+            maker = _vllm if engine == "vllm" else _compressed
+            quantization = maker.quantization_config(model, self._scheme, chosen)
+        self.notes = [*self._notes(), *self._loading_notes(engine, chosen), *model.doubts()]
+        self.output = Output(model, self.jobs, is_file, dtype, quantization)
+
+    def _check_source(self, skip: Patterns) -> None:
+        model = self._model
+        if model.source.is_partial and not self._is_file:
             raise CheckpointError(
                 f"{model.name} is one shard of several: name the model's folder, or else a "
                 f"destination that ends in {SUFFIX}"
             )
-        if source.index_file is not None and not model.weights:
+        if model.source.index_file is not None and not model.weights:
             raise CheckpointError(f"{model.name} has no weights in its shards")
-        self._model, self._is_file = model, is_file
-        self._scheme = to if isinstance(to, Scheme) else None
-        own_format = _BY_DTYPE[_configs.model_dtype(model.config)]
-        self.cast_format = to if isinstance(to, Format) else own_format
-        reasons = _selection.left_alone(model, self._scheme, skip, include)
-        self.jobs = [self._job(weight, reasons.get(weight.name)) for weight in model.weights]
-        self._check_names()
-        self.carried, self.left_behind = ([], []) if is_file else source.other_files()
-        names = filter(None, [*source.shards, *self.carried, source.index_file])
-        self.sources = [*(source.folder / name for name in names), *filter(None, [source.config])]
-        self.tensor_bytes = sum(entry.nbytes for job in self.jobs for entry in job.entries)
-        self._has_config = not is_file and source.config is not None
-        self._quantization, self.notes = None, self._notes()
-        if self._scheme is not None:
-            chosen = self._chosen(self._scheme)
-            self._quantization = _compressed.quantization_config(model, self._scheme, chosen)
-            self.notes += _compressed.loading_notes(model, self._scheme, chosen, self._has_config)
-
-    def _job(self, weight: Weight, reason: str | None) -> Job:
-        if self._scheme is not None and reason is None:
-            return Job(weight, _compressed.entries(weight, self._scheme), self._scheme)
-        # A cast that skips a quantized weight keeps its float32 values.
-        keeps_dtype = reason and not (weight.is_encoded and self._scheme)
-        dtype = weight.dtype if keeps_dtype else _DTYPE_NAMES[self.cast_format._spec]
-        return Job(weight, [Entry(weight.name, dtype, weight.shape)], reason=reason)
-
-    def _check_names(self) -> None:
-        entries = [entry for job in self.jobs for entry in job.entries]
-        names = Counter(entry.name for entry in entries)
-        if taken := [name for name, count in names.items() if count > 1]:
+        if self._scheme is not None and model.is_adapter:
             raise CheckpointError(
-                f"{self._model.name} already has {some(taken)}, a name that a quantized weight "
-                "needs: leave that weight alone with --skip"
+                f"{model.name} is {_foreign.ADAPTER}, and peft can't load it quantized: merge it "
+                "into the base model (peft's merge_and_unload), and convert that"
             )
-        others = [job.entries[0] for job in self.jobs if job.scheme is None]
-        if found := [entry.name for entry in _layouts.strays(others, entries)]:
+        if packed := [name for name in model.integer_weights if not skip.matches(name)]:
             raise CheckpointError(
-                f"{some(found)} would look like the scale of a quantized weight beside it: leave "
-                "that weight alone with --skip"
-            )
-        if self._scheme and (found := [e.name for e in others if _layouts.needs_a_scale(e)]):
-            raise CheckpointError(
-                f"{some(found)} looks like a packed weight whose scale is missing, so the model "
-                "can't be quantized"
+                f"{some(packed)} looks like a packed weight: it holds integers, and nothing says "
+                "how they are quantized. Convert the unquantized model, or if they are plain "
+                "integers, copy them with --skip"
             )
 
-    def _chosen(self, scheme: Scheme) -> list[Weight]:
+    def _jobs(self, reasons: dict[str, str]) -> list[Job]:
+        weights, scheme = {weight.name: weight for weight in self._model.weights}, self._scheme
+        sharing: dict[str, tuple[Weight, ...]] = {}
+        if scheme is not None and scheme.global_scale:
+            for group in fused_groups(name for name in weights if name not in reasons):
+                sharing.update(dict.fromkeys(group, tuple(weights[name] for name in group)))
+
+        def job(weight: Weight, reason: str | None) -> Job:
+            if scheme is not None and reason is None:
+                entries = _compressed.entries(weight, scheme)
+                return Job(weight, entries, scheme, sharing=sharing.get(weight.name, ()))
+            # A cast that skips a quantized weight keeps its float32 values.
+            keeps_dtype = reason and not (weight.is_encoded and scheme)
+            dtype = weight.dtype if keeps_dtype else _DTYPE_NAMES[self.cast_format._spec]
+            return Job(weight, [Entry(weight.name, dtype, weight.shape)], reason=reason)
+
+        return [job(weight, reasons.get(name)) for name, weight in weights.items()]
+
+    def _chosen(self) -> list[Weight]:
         chosen = [job.weight for job in self.jobs if job.scheme is not None]
-        if not chosen:
+        if self._scheme is not None and not chosen:
             reasons = Counter(job.reason for job in self.jobs).most_common()
             found = ", ".join(f"{reason}: {count}" for reason, count in reasons) or "no tensors"
             raise CheckpointError(
-                f"{self._model.name} has nothing to quantize to {scheme} ({found}): --include "
-                "names matrices that are by default left alone"
+                f"{self._model.name} has nothing to quantize to {self._scheme} ({found}): "
+                "--include names matrices that are by default left alone"
             )
         return chosen
+
+    def _loading_notes(self, engine: str | None, chosen: list[Weight]) -> list[str]:
+        """What may keep transformers from loading the result. With an engine, it is an error."""
+        model, scheme = self._model, self._scheme
+        if not self._has_config or not _configs.model_types(model.config):
+            cause = "can't load the result, which has no config.json with a model_type"
+            if engine is not None:
+                raise CheckpointError(
+                    f"{engine} {cause}: convert a model's folder to a folder, or leave --engine out"
+                )
+            then = "lowbit can read it, and convert it back"
+            return [] if scheme is None else [f"transformers {cause}; {then}"]
+        if engine == "vllm":
+            if problem := _vllm.obstacle(model, scheme, chosen):
+                raise CheckpointError(f"nothing was written, as vLLM can't load it: {problem}")
+            return _vllm.doubts(model, scheme)
+        problem = _compressed.obstacle(model, scheme, chosen)
+        if engine is not None and model.source.stem != "model":
+            problem = f"transformers looks for model{SUFFIX} or its index: rename the source's"
+        if engine is not None and problem:
+            raise CheckpointError(f"{problem}. To write it all the same, leave --engine out")
+        return [*filter(None, [problem]), *_compressed.doubts(model, scheme)]
 
     def _names(self, test: Callable[[Job], object]) -> list[str]:
         return [job.weight.name for job in self.jobs if test(job)]
@@ -138,52 +167,3 @@ class ConversionPlan:
                 f"float64 is rounded to fp32 only to nearest, got {rounding}, and {some(names)} is "
                 "float64: leave the rounding out"
             )
-
-    @property
-    def nbytes(self) -> int:
-        folder = self._model.source.folder
-        return self.tensor_bytes + sum((folder / name).stat().st_size for name in self.carried)
-
-    def write(self, new: Path, recoder: Recoder) -> None:
-        """Once `recoder` has failed, it only reads on, to find all the tensors at fault."""
-        model, source = self._model, self._model.source
-        recoder.meter.start(model.weights)
-        if self._is_file:
-            self._write_shard(new, self.jobs, recoder)
-            return
-        # Each weight goes, with its scales, in the shard that had its codes.
-        names = {source.folder / name: name.removesuffix(SUFFIX) + SUFFIX for name in source.shards}
-        shards: dict[str, list[Job]] = {name: [] for name in names.values()}
-        for job in self.jobs:
-            shards[names[job.weight.stored.path]].append(job)
-        for name in (*shards, *self.carried):
-            (new / name).parent.mkdir(parents=True, exist_ok=True)
-        places = {}
-        for shard, jobs in shards.items():
-            self._write_shard(new / shard, jobs, recoder)
-            places.update({entry.name: shard for job in jobs for entry in job.entries})
-        for name in self.carried:
-            with _files.reading(source.folder / name):  # So that an error names the right file.
-                pass
-            shutil.copyfile(source.folder / name, new / name)
-        if source.index_file is not None:
-            metadata = {"total_size": self.tensor_bytes}
-            index = {"metadata": metadata, "weight_map": dict(sorted(places.items()))}
-            _write_json(new / source.index_file, index)
-        if self._has_config:
-            dtype = _DTYPE_NAMES[self.cast_format._spec] if self._scheme is None else None
-            _write_json(new / CONFIG, _configs.new_config(model.config, dtype, self._quantization))
-
-    def _write_shard(self, path: Path, jobs: list[Job], recoder: Recoder) -> None:
-        quantization = None if self._has_config else self._quantization
-        metadata = _configs.new_metadata(self._model.metadata, quantization)
-        with open(path, "xb") as file:
-            writer = Writer(file, [entry for job in jobs for entry in job.entries], metadata)
-            for job in jobs:
-                for name, piece in recoder.pieces(job):
-                    if not recoder.has_failed:
-                        writer.append(name, piece)
-
-
-def _write_json(path: Path, value: object) -> None:
-    path.write_text(json.dumps(value, indent=2) + "\n", encoding="ascii")

@@ -2,6 +2,7 @@
 
 Cast to fp16, each slab is surveyed and then rounded: one 1e5 in any of them puts the weight among
 the `overflowing`. For fp8, the weight is read twice: for its largest magnitude, and for the codes.
+For nvfp4, the first reading takes in the weights that an engine fuses with it.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ import numpy as np
 
 from lowbit._dispatch import find_backend
 from lowbit.checkpoints._errors import DoesNotFitError, some, tensors_named
+from lowbit.checkpoints._losses import Losses
 from lowbit.checkpoints._safetensors import Entry, numpy_dtype
 from lowbit.checkpoints._tensor_report import MOST_LOST
 from lowbit.checkpoints._weights import Meter, Slab, Weight
@@ -38,6 +40,7 @@ class Job(NamedTuple):
     entries: Sequence[Entry]
     scheme: Scheme | None = None
     reason: str | None = None  # Why it is left alone, if it is.
+    sharing: Sequence[Weight] = ()  # All that have its global scale, itself among them.
 
     @property
     def storage(self) -> str:
@@ -46,7 +49,7 @@ class Job(NamedTuple):
 
 @dataclass
 class Recoder:
-    """Its last four fields collect the tensors that were damaged, or would be.
+    """Four of its fields collect the tensors that were damaged, or would be.
 
     Attributes:
         overflowing: Those that a cast overflows, with their largest magnitudes.
@@ -60,10 +63,12 @@ class Recoder:
     seed: int
     scale_rule: str | None
     saturate: bool
+    losses: Losses
     overflowing: dict[str, float] = field(default_factory=dict)
     not_finite: list[str] = field(default_factory=list)
     vanishing: list[str] = field(default_factory=list)
     unscalable: list[str] = field(default_factory=list)
+    _peaks: dict[str, Slab] = field(default_factory=dict)  # By the first weight of each group.
 
     @property
     def has_failed(self) -> bool:
@@ -97,7 +102,7 @@ class Recoder:
         """Each piece of each new tensor in order, with the tensor's name."""
         weight, entry = job.weight, job.entries[0]
         if job.scheme is not None:
-            return self._quantized(weight, job.entries, job.scheme)
+            return self._quantized(job, job.scheme)
         if job.reason and not weight.is_encoded:
             return ((entry.name, slab) for slab in self.meter.slabs(weight))
         return self._cast(weight, entry)
@@ -125,6 +130,8 @@ class Recoder:
             absmax = max(absmax, math.inf if has_no_inf and inf else seen.absmax)
             special += seen.nan + inf
             nonzero += slab.size - seen.nan - inf - zero
+            if piece is not slab:
+                self.losses.add_cast(weight.name, slab, piece)
             yield entry.name, piece
         if overflows:
             self.overflowing[weight.name] = absmax
@@ -144,9 +151,20 @@ class Recoder:
         with np.errstate(all="ignore"):
             return (slab.clip(-top, top) if self.saturate else slab).astype(dtype, copy=False)
 
-    def _quantized(
-        self, weight: Weight, entries: Sequence[Entry], scheme: Scheme
-    ) -> Iterator[tuple[str, Slab]]:
+    def _peak(self, group: Sequence[Weight], scheme: Scheme) -> Slab:
+        """The largest finite magnitude in all of them, in a dtype that holds all their values."""
+        if group[0].name not in self._peaks:
+            slabs = (slab for weight in group for slab in weight.slabs())
+            absmax = max(_measure(slab, scheme.element).absmax for slab in slabs)
+            absmax = max(absmax, _LEAST_ABSMAX) if scheme.global_scale else absmax
+            dtypes = {weight.dtype for weight in group}
+            widest = "float64" if "float64" in dtypes else "float32"
+            dtype = dtypes.pop() if len(dtypes) == 1 else widest
+            self._peaks[group[0].name] = np.array([absmax], numpy_dtype(dtype))
+        return self._peaks[group[0].name]
+
+    def _quantized(self, job: Job, scheme: Scheme) -> Iterator[tuple[str, Slab]]:
+        weight, entries = job.weight, job.entries
         multiple, shape = _unit(weight, scheme)
         # A scale of the whole tensor comes out right for each slab if that ends in one more block,
         # which holds the tensor's largest magnitude.
@@ -154,13 +172,11 @@ class Recoder:
         if scheme.block is None and self.scale_rule == "mse":  # Every value has a say in the scale.
             multiple = weight.size
         elif scheme.block is None or scheme.global_scale:
-            absmax = max(_measure(slab, scheme.element).absmax for slab in weight.slabs())
-            absmax = max(absmax, _LEAST_ABSMAX) if scheme.global_scale else absmax
-            last = np.full(multiple, absmax, numpy_dtype(weight.dtype))
+            last = self._peak(job.sharing or [weight], scheme).repeat(multiple)
 
         is_finite = True
         for number, slab in enumerate(self.meter.slabs(weight, multiple)):
-            values = slab if last is None else np.concatenate([slab, last])
+            values = slab if last is None else np.concatenate([slab, last], dtype=last.dtype)
             q = quantize(
                 values.reshape(shape),
                 scheme,
@@ -169,6 +185,7 @@ class Recoder:
                 scale_rule=self.scale_rule,
             )
             is_finite = is_finite and not np.isnan(q.scales).any()
+            self.losses.add_quantized(weight.name, slab, q)
             yield entries[0].name, q.codes if last is None else q.codes[:-1]
             if scheme.block is not None:
                 yield entries[1].name, q.stored_scales if last is None else q.stored_scales[:-1]

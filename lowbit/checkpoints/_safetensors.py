@@ -136,6 +136,11 @@ def _header_length(path: Path, start: bytes, size: int) -> int:
     if size < 8 or (length <= _files.MOST_JSON_BYTES and start[8:9] in b"{"):
         where = "it is empty" if size == 0 else f"it ends in its header, after {size_text(size)}"
         raise CheckpointError(f"{path} is cut short ({where}): download or copy it again")
+    if length <= size - 8 and start[8:9] == b"{":
+        raise CheckpointError(
+            f"{path} claims a header of {length:,} bytes, and safetensors' limit is "
+            f"{size_text(_files.MOST_JSON_BYTES)}"
+        )
     for magics, kind in _OTHER_FORMATS:
         if start.startswith(magics):
             raise CheckpointError(
@@ -185,22 +190,28 @@ def _check_coverage(path: Path, tensors: Sequence[Stored], end: int, size: int) 
         raise CheckpointError(f"{path} has {size_text(size - end)} too many after its last tensor")
 
 
+def new_header(entries: Sequence[Entry], metadata: Mapping[str, str]) -> tuple[str, dict[str, int]]:
+    """Its text, and how far after it each tensor starts."""
+    header: _files.JsonObject = {"__metadata__": dict(metadata)} if metadata else {}
+    starts, end = {}, 0
+    for entry in sorted(entries, key=lambda entry: -bits_of(entry.dtype)):  # So that all align.
+        starts[entry.name], end = end, end + entry.nbytes
+        header[entry.name] = {
+            "dtype": _CODES[entry.dtype],
+            "shape": entry.shape,
+            "data_offsets": [starts[entry.name], end],
+        }
+    return json.dumps(header, ensure_ascii=False, separators=(",", ":")), starts
+
+
 class Writer:
     """Writes a header, and then takes each tensor's bytes in pieces, the tensors in any order."""
 
     def __init__(
         self, file: BinaryIO, entries: Sequence[Entry], metadata: Mapping[str, str]
     ) -> None:
-        header: _files.JsonObject = {"__metadata__": dict(metadata)} if metadata else {}
-        starts, end = {}, 0
-        for entry in sorted(entries, key=lambda entry: -bits_of(entry.dtype)):  # So all align.
-            starts[entry.name], end = end, end + entry.nbytes
-            header[entry.name] = {
-                "dtype": _CODES[entry.dtype],
-                "shape": entry.shape,
-                "data_offsets": [starts[entry.name], end],
-            }
-        text = json.dumps(header, ensure_ascii=False, separators=(",", ":")).encode()
+        header, starts = new_header(entries, metadata)
+        text = header.encode()
         text += b" " * (-len(text) % 8)
         file.write(len(text).to_bytes(8, "little") + text)
         self._file, self._unflushed = file, 0

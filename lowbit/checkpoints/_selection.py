@@ -12,10 +12,13 @@ from lowbit._arguments import kind_of
 from lowbit.checkpoints._checkpoint import Model
 from lowbit.checkpoints._errors import CheckpointError
 from lowbit.checkpoints._layouts import split
+from lowbit.checkpoints._safetensors import bits_of
 from lowbit.checkpoints._weights import Weight
+from lowbit.formats import Format
 from lowbit.quantization import Scheme
 
 SKIPPED = "skipped"
+WIDE = "kept wide in the source"
 RAGGED = "rows that are not whole blocks"
 # Layers that transformers ties to the embeddings, so that a file often lacks them.
 HEADS = (
@@ -48,6 +51,9 @@ class Patterns:
     def __bool__(self) -> bool:
         return bool(self._tests)
 
+    def matches(self, name: str) -> bool:
+        return any(test(name) for test in self._tests.values())
+
     def matching(self, names: Sequence[str], absent: Sequence[str] = ()) -> set[str]:
         """A pattern that matches neither those nor the names in `absent` is taken for a mistake."""
         matched: set[str] = set()
@@ -79,32 +85,52 @@ def _as_test(argument: str, text: str) -> Callable[[str], bool]:
 
 
 def left_alone(
-    model: Model, scheme: Scheme | None, skip: Patterns, include: Patterns
+    model: Model, to: Scheme | Format, skip: Patterns, include: Patterns
 ) -> dict[str, str]:
-    """The reason for each weight that is not to be quantized to `scheme`, or with None, cast."""
+    """The reason for each weight that is not to be quantized or cast."""
     names = [weight.name for weight in model.weights]
     skipped = skip.matching(names, [f"{head}.weight" for head in HEADS])
     included = include.matching(names)
     # safetensors' save_model drops all but one of the tied tensors, and notes which that is.
     tied = {name for pair in model.metadata.items() for name in pair}
     has_layers = any(split(name)[1] == "weight" for name in names)
+    has_16_bits = any(_wide_bits(weight) == 16 for weight in model.weights)
 
     def reason(weight: Weight) -> str | None:
         if not weight.is_float:
             return "not floats"
         if weight.name in skipped:
             return SKIPPED
-        if scheme is None:
-            return None
+        if isinstance(to, Format):
+            is_wide = has_16_bits and _wide_bits(weight) > max(to.bits, 16)
+            return WIDE if is_wide and weight.name not in included else None
         is_chosen = weight.name in included or weight.scaling is not None
         if weight.size == 0 or len(weight.shape) < 2:
             return "not a matrix"
         if not is_chosen and (role := _role(weight, tied, has_layers)):
             return role
-        down, across = scheme.block or (None, None)
+        down, across = to.block or (None, None)
         return RAGGED if down == 1 and weight.shape[-1] % (across or 1) else None
 
-    return {weight.name: why for weight in model.weights if (why := reason(weight))}
+    reasons = {weight.name: why for weight in model.weights if (why := reason(weight))}
+    if isinstance(to, Scheme) and has_16_bits:
+        layers = [weight for weight in model.weights if weight.name not in reasons]
+        reasons.update(dict.fromkeys(_wider_layers(model, layers) - included, WIDE))
+    return reasons
+
+
+def _wide_bits(weight: Weight) -> int:
+    """The size of its floats, or 0 if it is quantized or has none."""
+    is_plain = weight.is_float and weight.scaling is None and not weight.is_encoded
+    return bits_of(weight.dtype) if is_plain else 0
+
+
+def _wider_layers(model: Model, layers: Sequence[Weight]) -> set[str]:
+    """Those that a quantization passed over, or else those of 32 bits among narrower ones."""
+    is_quantized = model.declared.is_quantized and any(each.scaling for each in layers)
+    usual = 0 if is_quantized else 16
+    wider = {each.name for each in layers if _wide_bits(each) > usual}
+    return wider if len(wider) < len(layers) else set()
 
 
 def _role(weight: Weight, tied: set[str], has_layers: bool) -> str | None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import re
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 from typing import NamedTuple
@@ -11,8 +13,11 @@ from typing import NamedTuple
 from lowbit._extras import require
 from lowbit.checkpoints import _files
 from lowbit.checkpoints._errors import CheckpointError, brief, some
+from lowbit.checkpoints._files import JsonObject
+from lowbit.checkpoints._safetensors import read_header
 
 CONFIG = "config.json"
+MODELOPT_CONFIG = "hf_quant_config.json"
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 _USUAL_STEMS = ("model", "diffusion_pytorch_model")
@@ -21,7 +26,8 @@ _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
 # Other copies of the weights, and what describes them. Beside new weights they would be stale.
 _STALE = (
-    *("*.safetensors", "*.index.json", "hf_quant_config.json", "recipe.yaml"),
+    *("*.safetensors", "*.index.json", MODELOPT_CONFIG, "recipe.yaml"),
+    *("quant_config.json", "quantize_config.json", "quantization_*.json", ".quant_summary.txt"),
     *("*model*.bin", "weight.bin", "model*.pt", "optimizer.pt", "*.pth", "*.ckpt"),
     *("*.h5", "*.msgpack", "*.ot", "*.onnx", "*.onnx_data", "*.gguf", "*.tflite", "*.mlmodel"),
 )
@@ -36,6 +42,7 @@ class Source(NamedTuple):
     index_file: str | None = None
     listed: dict[str, str] = {}  # noqa: RUF012
     is_file: bool = False
+    index: JsonObject = {}  # noqa: RUF012
 
     @property
     def is_partial(self) -> bool:
@@ -44,11 +51,32 @@ class Source(NamedTuple):
         return self.is_file and match is not None and int(match[3]) > 1
 
     @property
+    def stem(self) -> str:
+        """Such as "model", for model-00001-of-00002.safetensors."""
+        return _stem(self.index_file or self.shards[0])
+
+    @property
+    def owns_folder(self) -> bool:
+        """The configs beside a lone file count only if its name shows that they belong together."""
+        return not self.is_file or self.stem in _USUAL_STEMS
+
+    @property
     def config(self) -> Path | None:
-        """A lone file has the config beside it only if its name shows that they belong together."""
         path = self.folder / CONFIG
-        belongs = not self.is_file or _stem(self.shards[0]) in _USUAL_STEMS
-        return path if belongs and os.path.lexists(path) else None
+        return path if self.owns_folder and os.path.lexists(path) else None
+
+    def unlisted(self) -> list[str]:
+        """The folder's other files of tensors, but for those named as whole copies of the model."""
+        own, copies = set(self.shards), ("consolidated", f"{self.stem}.")
+
+        def is_empty(name: str) -> bool:
+            with contextlib.suppress(CheckpointError):
+                return not read_header(self.folder / name)[0]
+            return False
+
+        names = [] if self.is_file else _names(self.folder, SUFFIX)
+        others = [name for name in names if name not in own and not name.startswith(copies)]
+        return [name for name in others if not is_empty(name)]
 
     def would_be_hidden_by(self, path: Path) -> bool:
         """Loaders take one whole file before an index of the same name."""
@@ -117,7 +145,7 @@ def _stem(name: str) -> str:
 def _in_folder(folder: Path) -> Source:
     names = _names(folder, (SUFFIX, INDEX_SUFFIX))
     if not names:
-        raise CheckpointError(f"{folder} has no safetensors file{_hint(folder)}")
+        raise CheckpointError(f"{folder} has no safetensors file{_hint(_files_under(folder))}")
     indexes = [name for name in names if name.endswith(INDEX_SUFFIX)]
     stems = sorted({_stem(name) for name in names})
     choices = [stem for stem in _USUAL_STEMS if stem in stems][:1] or list(map(_stem, indexes))
@@ -137,15 +165,23 @@ def _in_folder(folder: Path) -> Source:
     return Source(folder, [match[0] for match in matches], stem + INDEX_SUFFIX)
 
 
-def _hint(folder: Path) -> str:
-    if pickles := _names(folder, _PICKLES):
+def _files_under(folder: Path) -> list[str]:
+    deeper = (path for depth in (1, 2, 3) for path in folder.glob("*/" * depth + f"*{SUFFIX}"))
+    return [*_names(folder, ""), *(path.relative_to(folder).as_posix() for path in deeper)]
+
+
+def _hint(files: Sequence[str], download: str = "") -> str:
+    if parts := sorted({name.rpartition("/")[0] for name in files if name.endswith(SUFFIX)} - {""}):
+        return f" of its own, but its subfolders ({some(parts, 8)}) do: {download}name one of those"
+    if pickles := [name for name in files if name.endswith(_PICKLES)]:
         return f", and lowbit never opens a pickle ({some(pickles)}): save the model as safetensors"
-    parts = [name for name in _names(folder, "") if any((folder / name).glob(f"*{SUFFIX}"))]
-    return f": name one of its subfolders ({some(parts, 8)})" if parts else ""
+    return ""
 
 
-def _read_index(path: Path) -> dict[str, str]:
-    listed = _files.read_json(path, unique=True).get("weight_map")
+def _read_index(path: Path) -> tuple[JsonObject, dict[str, str]]:
+    """The rest of the index, and each tensor's shard."""
+    index = _files.read_json(path, unique=True)
+    listed = index.pop("weight_map", None)
     if not isinstance(listed, dict) or not listed or not _files.are_text(listed.values()):
         raise CheckpointError(
             f"{path} must have a weight_map from tensors to file names, got {brief(listed)}"
@@ -159,18 +195,30 @@ def _read_index(path: Path) -> dict[str, str]:
         if not shard.endswith(SUFFIX):
             raise CheckpointError(f"{path} names the shard {shard}, which is not a {SUFFIX} file")
         shards[shard] = str(relative)
-    return {name: shards[shard] for name, shard in listed.items()}
+    return index, {name: shards[shard] for name, shard in listed.items()}
 
 
 def _from_index(folder: Path, index: str) -> Source:
-    listed = _read_index(folder / index)
+    rest, listed = _read_index(folder / index)
     shards = sorted(set(listed.values()))
     if missing := [shard for shard in shards if not os.path.lexists(folder / shard)]:
         raise CheckpointError(
             f"{folder} is missing the shard {some(missing)}, which {index} names: download or "
             "copy the model again"
         )
-    return Source(folder, shards, index, listed)
+    return Source(folder, shards, index, listed, index=rest)
+
+
+@contextlib.contextmanager
+def _asking_for(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The hub's errors, and its HTTP client's, have no common base.
+        lines = [line for line in str(error).splitlines() if line.strip()]
+        raise CheckpointError(
+            f"{name} is no file or folder, and can't be fetched from Hugging Face: "
+            f"{' '.join(lines[:2]) or type(error).__name__}"
+        ) from error
 
 
 def _download(name: str, revision: str | None, whole: bool) -> Path:
@@ -179,26 +227,25 @@ def _download(name: str, revision: str | None, whole: bool) -> Path:
     import huggingface_hub
 
     def fetch(wanted: list[str] | None, unwanted: list[str] | None = None) -> Path:
-        try:
+        with _asking_for(name):
             folder = huggingface_hub.snapshot_download(
                 name, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted or []
             )
-            return Path(folder)
-        except Exception as error:  # Its errors, and its HTTP client's, have no common base.
-            lines = [line for line in str(error).splitlines() if line.strip()]
-            raise CheckpointError(
-                f"{name} is no file or folder, and can't be fetched from Hugging Face: "
-                f"{' '.join(lines[:2]) or type(error).__name__}"
-            ) from error
+        return Path(folder)
 
     usual = [stem + suffix for stem in _USUAL_STEMS for suffix in (SUFFIX, INDEX_SUFFIX)]
-    folder = fetch([CONFIG, *usual])
+    folder = fetch([CONFIG, MODELOPT_CONFIG, *usual])
     revision = folder.name  # The commit, so that all files come from the same one.
     found = [each for each in usual if (folder / each).exists()]
     if not found:
         fetch([f"*{SUFFIX}", f"*{INDEX_SUFFIX}"], ["*/*"])
+        if not _names(folder, (SUFFIX, INDEX_SUFFIX)):
+            with _asking_for(name):
+                files = huggingface_hub.list_repo_files(name, revision=revision)
+            download = f"download one with `hf download {name} --include 'SUBFOLDER/*'`, and "
+            raise CheckpointError(f"{name} has no safetensors file{_hint(files, download)}")
     elif found[0].endswith(INDEX_SUFFIX):
-        fetch(sorted(set(_read_index(folder / found[0]).values())))
+        fetch(sorted(set(_read_index(folder / found[0])[1].values())))
     if whole:
         fetch(None, [*_STALE, *[f"*/{pattern}" for pattern in _STALE]])
         if (folder / "modules.json").exists():

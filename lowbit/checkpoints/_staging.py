@@ -13,6 +13,7 @@ import errno
 import fcntl
 import os
 import shutil
+import stat
 import sys
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -57,13 +58,12 @@ def _is_taken(path: Path) -> bool:
 def staged(dest: Path, nbytes: int, force: bool) -> Iterator[Path]:
     """Gives a hidden path to write to, beside `dest`, and on success renames it to `dest`."""
     try:
-        dest.parent.mkdir(parents=True, exist_ok=True)
-        _sweep(dest.parent)
-        if nbytes > (free := shutil.disk_usage(dest.parent).free):
-            raise CheckpointError(
-                f"{dest} needs {size_text(nbytes)}, and its disk has {size_text(free)} free"
-            )
-        with contextlib.ExitStack() as stack:
+        with _parents_of(dest), contextlib.ExitStack() as stack:
+            _sweep(dest.parent)
+            if nbytes > (free := shutil.disk_usage(dest.parent).free):
+                raise CheckpointError(
+                    f"{dest} needs {size_text(nbytes)}, and its disk has {size_text(free)} free"
+                )
             folder = Path(tempfile.mkdtemp(prefix=_PARTIAL, dir=dest.parent))
             stack.callback(shutil.rmtree, folder, ignore_errors=True)
             descriptor = stack.enter_context(_opened(folder))
@@ -72,10 +72,40 @@ def staged(dest: Path, nbytes: int, force: bool) -> Iterator[Path]:
             yield folder / "new"
             for path in folder.rglob("*"):
                 _sync(path)
-            _publish(folder / "new", dest, force)
+            with _with_access_of(dest, folder / "new"):
+                _publish(folder / "new", dest, force)
             _sync(dest.parent)
     except OSError as error:
         raise CheckpointError(f"{dest} can't be written: {error.strerror or error}") from error
+
+
+@contextlib.contextmanager
+def _parents_of(dest: Path) -> Iterator[None]:
+    """Makes the folders that lead to it, and after a failure removes those that are still empty."""
+    new = [parent for parent in dest.parents if not os.path.lexists(parent)]
+    try:
+        dest.parent.mkdir(parents=True, exist_ok=True)
+        yield
+    except BaseException:
+        for parent in new:
+            with contextlib.suppress(OSError):
+                parent.rmdir()
+        raise
+
+
+@contextlib.contextmanager
+def _with_access_of(dest: Path, new: Path) -> Iterator[None]:
+    """Gives `new` the group and the mode of what it replaces, before anyone else can reach it."""
+    if not os.path.exists(dest):
+        yield
+        return
+    old = os.stat(dest)
+    with contextlib.suppress(PermissionError):  # Only a member may give it that group.
+        os.chown(new, -1, old.st_gid)
+    mode = stat.S_IMODE(old.st_mode)
+    os.chmod(new, mode | stat.S_IWUSR)  # A folder must be writable to be moved.
+    yield
+    os.chmod(dest, mode)
 
 
 def _sweep(parent: Path) -> None:

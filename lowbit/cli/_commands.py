@@ -13,6 +13,7 @@ from lowbit.checkpoints import _plot
 from lowbit.checkpoints._convert import TARGETS
 from lowbit.checkpoints._errors import one_line
 from lowbit.checkpoints._inspection import SCOPE
+from lowbit.checkpoints._plan import ENGINES
 from lowbit.cli import _terminal
 from lowbit.overflow import compare_formats
 from lowbit.overflow._text import counted
@@ -122,7 +123,15 @@ def convert(
         "regular expression after 're:'. Repeat it for more.",
     ),
     include: Optional[list[str]] = Option(
-        None, metavar="PATTERN", help="Quantize these too, such as lm_head."
+        None,
+        metavar="PATTERN",
+        help="Convert these too, such as lm_head or what the source keeps wide.",
+    ),
+    engine: Optional[str] = Option(
+        None, metavar="NAME", help=f"Write what this loads, or refuse: {' or '.join(ENGINES)}."
+    ),
+    errors: bool = Option(
+        False, "--errors", help="List each tensor's relative error, worst first."
     ),
     force: bool = Option(
         False, "--force", help="Replace DEST, and all that it holds, if it exists."
@@ -135,7 +144,8 @@ def convert(
     """Quantize a model, or write it in bf16, fp16 or fp32.
 
     A scheme is written in the compressed-tensors layout, and leaves embeddings, norms, output heads
-    and tied weights alone. A dtype is for every float tensor. The source may be quantized itself.
+    and tied weights alone. A dtype is for every float tensor. Both leave alone what the source
+    keeps wider than the rest. The source may be quantized itself.
 
     DEST appears whole or not at all. If a tensor would overflow, the exit status is 1.
     """
@@ -143,13 +153,22 @@ def convert(
         with _terminal.progress_bar("Converting") as progress:
             # Each parameter above has the name that the function gives it.
             given = {name: value for name, value in context.params.items() if value is not None}
+            given["errors"] = errors or "sample"  # The summary always names the worst.
             result = checkpoints.convert(**given, progress=progress)
         with _terminal.until_closed():
-            if dry_run:
+            if dry_run and not errors:
                 rows = [
                     [one_line(each.name), each.before, each.after, each.reason or ""]
                     for each in result.tensors
                 ]
                 _terminal.print_table(["tensor", "from", "to", "left alone"], rows)
+                print()
+            if errors:
+                storage = {each.name: (each.before, each.after) for each in result.tensors}
+                rows = [
+                    [one_line(name), *storage[name], f"{error:.3g}"]
+                    for name, error in result.errors.items()
+                ]
+                _terminal.print_table(["tensor", "from", "to", "relative error"], rows)
                 print()
             print(result)

@@ -15,7 +15,7 @@ SCHEMES = ("fp8", "fp8_row", "fp8_block", "mxfp8", "mxfp6", "mxfp4", "nvfp4")
 CODES = {
     **{"BF16": BF16, "F16": np.float16, "F32": np.float32, "F64": np.float64, "C64": np.complex64},
     **{"F8_E4M3": E4M3, "F8_E5M2": E5M2, "F8_E8M0": E8M0, "BOOL": np.bool_, "U8": np.uint8},
-    **{"I8": np.int8, "I32": np.int32, "I64": np.int64, "U64": np.uint64},
+    **{"I8": np.int8, "I32": np.int32, "I64": np.int64, "U64": np.uint64, "U32": np.uint32},
 }
 _CODE_OF = {np.dtype(dtype): code for code, dtype in CODES.items()}
 

@@ -103,7 +103,9 @@ def test_paths_that_are_no_model(tmp_path):
     assert_refused(tmp_path / "absent", "no such file or folder", tmp_path)
     assert_refused(tmp_path, "has no safetensors file", tmp_path)
     save(tmp_path / "unet/model.safetensors", {})
-    assert_refused(tmp_path, "subfolders .unet", tmp_path)
+    save(tmp_path / "split/vae/model.safetensors", {})
+    (tmp_path / "training_args.bin").touch()
+    assert_refused(tmp_path, "subfolders .split/vae, unet", tmp_path)
     os.mkfifo(tmp_path / "a.safetensors")
     assert_refused(tmp_path / "a.safetensors", "not a regular file", tmp_path)
     (tmp_path / "b.safetensors").symlink_to("gone")
@@ -121,7 +123,11 @@ def test_a_missing_shard(model, tmp_path):
 def test_shards_that_disagree_with_the_index(model, tmp_path):
     tensors = load(model / SHARD)
     save(model / SHARD, {**tensors, "model.embed_tokens.weight": normal(2)})
-    assert_refused(model, "embed_tokens.weight is in both", tmp_path)
+    index = (model / INDEX).read_text()
+    (model / INDEX).write_text(index.replace("model.embed_tokens.weight", "model.norm.bias"))
+    save(model / SHARD, {**load(model / SHARD), "model.norm.bias": normal(2)})
+    assert_refused(model, "embed_tokens.weight is in both.*no index says", tmp_path)
+    (model / INDEX).write_text(index)
     save(model / SHARD, dict(list(tensors.items())[1:]))
     assert_refused(model, "which no shard holds", tmp_path)
 

@@ -48,6 +48,27 @@ def test_an_empty_folder_is_filled_and_has_the_usual_permissions(model, tmp_path
     assert (tmp_path / "out" / SHARD).stat().st_mode == (model / SHARD).stat().st_mode
 
 
+@pytest.mark.usefixtures("renames")
+@pytest.mark.parametrize("mode", [0o700, 0o750])
+def test_what_is_replaced_keeps_its_mode(mode, model, old, tmp_path):
+    (tmp_path / "empty").mkdir()
+    for dest in (old, tmp_path / "empty"):
+        dest.chmod(mode)
+        convert(model, dest, "fp32", force=True)
+        assert dest.stat().st_mode & 0o7777 == mode
+
+
+@pytest.mark.parametrize("stop", [KeyboardInterrupt, OSError])
+def test_a_failure_removes_the_parents_that_it_made(stop, model, tmp_path):
+    def fail(*_):
+        raise stop
+
+    (tmp_path / "mine").mkdir()
+    with pytest.raises((stop, CheckpointError)):
+        convert(model, tmp_path / "mine/a/b/out", "fp8", progress=fail)
+    assert list((tmp_path / "mine").iterdir()) == []
+
+
 @pytest.mark.parametrize(
     "dest",
     [

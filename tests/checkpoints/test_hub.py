@@ -5,7 +5,7 @@ import shutil
 import pytest
 
 from lowbit.checkpoints import CheckpointError, inspect
-from tests.checkpoints.files import contents, convert, normal, save
+from tests.checkpoints.files import E4M3, contents, convert, normal, save
 
 huggingface_hub = pytest.importorskip("huggingface_hub")
 
@@ -24,6 +24,7 @@ def cache(model, tmp_path, monkeypatch):
         return str(folder)
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", snapshot_download)
+    monkeypatch.setattr(huggingface_hub, "list_repo_files", lambda *_, **__: list(contents(model)))
     return folder
 
 
@@ -36,6 +37,23 @@ def test_only_one_copy_of_the_weights_is_fetched(cache, model, tmp_path):
     assert set(contents(cache)) == needed - {"tokenizer.json"}
     convert("org/name", tmp_path / "out", "fp8")
     assert set(contents(cache)) == set(contents(tmp_path / "out")) == needed
+
+
+@pytest.mark.usefixtures("cache")
+def test_weights_that_are_only_in_subfolders_are_named(model):
+    (model / "unet").mkdir()
+    for path in list(model.glob("model*")):
+        path.rename(model / "unet" / path.name)
+    with pytest.raises(CheckpointError, match=r"subfolders \(unet\).*hf download org/name"):
+        inspect("org/name")
+
+
+@pytest.mark.usefixtures("cache")
+def test_modelopts_own_config_is_fetched(model):
+    save(model / "model.safetensors", {"fc.weight": normal(2, 2, dtype=E4M3)})
+    (model / "hf_quant_config.json").write_text('{"quantization": {"rotated": true}}')
+    with pytest.raises(CheckpointError, match=r"quantization\.rotated"):
+        inspect("org/name")
 
 
 @pytest.mark.usefixtures("cache")

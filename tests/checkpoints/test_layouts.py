@@ -38,6 +38,16 @@ def spread(scales, down, across, shape):
     return wide[..., : shape[-2], : shape[-1]]
 
 
+def swizzled(scales):
+    """cuBLAS's order: tiles of 128 by 4, and in each the rows 0, 32, 64, 96, 1 and so on."""
+    rows, columns = -(-scales.shape[0] // 128) * 128, -(-scales.shape[1] // 4) * 4
+    flat = np.zeros(rows * columns, scales.dtype)
+    for (row, column), scale in np.ndenumerate(scales):
+        tile = row // 128 * (columns // 4) + column // 4
+        flat[tile * 512 + row % 32 * 16 + row % 128 // 32 * 4 + column % 4] = scale
+    return flat.reshape(rows, columns)
+
+
 def blocks_of(down, across):
     return {"quantization_config": {"quant_method": "fp8", "weight_block_size": [down, across]}}
 
@@ -60,6 +70,15 @@ def layouts():
         value = wide * spread(scales, down, across, q.shape)
         return {"weight": q, "weight_scale_inv": scales}, blocks_of(down, across), value
 
+    def modelopt(codes, scales, **settings):
+        tensors = {"weight": codes, "weight_scale": scales, "weight_scale_2": half}
+        config = {"quant_method": "modelopt", "quant_algo": "NVFP4", **settings}
+        return tensors, {"quantization_config": config}, nv_value * 0.375
+
+    swapped, fifths = packed // 16 + packed % 16 * 16, abs(normal(200, 5))
+    eighths, corners = octets(2, 3, low=120, high=130).view(E8M0), abs(normal(25, 5))
+    three = abs(normal(6, 5))  # Two ranks of 100 rows, each with three blocks of 48.
+    three_value = wide * np.vstack([spread(x, 48, 64, (100, 320)) for x in np.split(three, 2)])
     groups = {"group_0": {"weights": {"block_structure": [128, 128]}}}
     return {
         "tensor": ({"weight": q, "weight_scale": half.reshape(1)}, {}, wide * 0.375),
@@ -78,6 +97,40 @@ def layouts():
             deepseek(grid)[0],
             blocks_of(128.0, 128.0),
             deepseek(grid)[2],
+        ),
+        "deepseek v4": ({"weight": q, "scale": eighths}, *deepseek(eighths)[1:]),
+        "deepseek v4 experts": (
+            {"weight": packed.view(np.int8), "scale": mx.view(E8M0)},
+            blocks_of(128, 128),
+            mx_value,
+        ),
+        "rank by rank": (
+            {"weight": q, "weight_scale_inv": three},
+            {"quantization_config": {"weight_block_size": [48, 64], "tp_size": 2}},
+            three_value,
+        ),
+        "[out, blocks, 1]": (
+            {"weight": q, "scale_weight": fifths[..., None]},
+            {},
+            wide * spread(fifths, 1, 64, q.shape),
+        ),
+        "[m, 1, n, 1]": (
+            {"weight": q, "weight_scale": corners[:, None, :, None]},
+            {},
+            wide * spread(corners, 8, 64, q.shape),
+        ),
+        "mxfp4 [out, blocks, 1]": (
+            {"weight_packed": packed, "weight_scale": mx[..., None]},
+            {},
+            mx_value,
+        ),
+        "modelopt swapped": modelopt(swapped, nv, swap_weight_nibbles=True),
+        "modelopt not swapped": modelopt(packed, nv, swap_weight_nibbles=False),
+        "modelopt swizzled": modelopt(
+            swapped,
+            swizzled(nv),
+            swap_weight_nibbles=True,
+            checkpoint_weight_scale_layout="swizzled",
         ),
         "comfy scale_weight": (
             {"weight": q, "scale_weight": half, "scale_input": half},
@@ -133,6 +186,7 @@ def test_each_layout_is_read_and_converted(layout, tmp_path):
     source = save_model(tmp_path / "source", in_layer(tensors), config, min(len(tensors), 2))
     assert list(Checkpoint(source)) == ["fc.weight"]
     assert_same(Checkpoint(source)["fc.weight"], value)
+    np.testing.assert_allclose(Checkpoint(source).quantized("fc.weight").dequantize(), value, 3e-7)
     assert inspect(source).tensors[0].absmax == abs(value).max()
 
     convert(source, tmp_path / "fp32", "fp32")
@@ -204,7 +258,10 @@ UNKNOWN = {
     "a zero point": {"fc.weight": Q, "fc.weight_scale": ONE, "fc.weight_zero_point": ONE},
     "a wrong shape": {"fc.weight": Q, "fc.weight_scale": np.ones(3, np.float32)},
     "an integer scale": {"fc.weight": Q, "fc.weight_scale": np.ones(1, np.int32)},
-    "beside floats": {"fc.weight": Q.astype(BF16), "fc.weight_scale": ONE},
+    "beside floats": {"fc.weight": Q.astype(BF16), "fc.weight_scale": 2 * ONE},
+    "under any name": {"fc.weight": Q, "fc.weight_scale": ONE, "fc.perm": ONE},
+    "under a scaled weight": {"fc.weight": Q, "fc.weight_scale": ONE, "fc.weight.shift": ONE},
+    "after a stack": {"fc.up_proj": Q, "fc.up_proj_weight_scale": ONE, "fc.up_proj_offset": ONE},
     "no weight": {"fc.weight_scale": ONE},
     "no scale": {"fc.weight_packed": PACKED},
     "no global scale": {"fc.weight_packed": PACKED, "fc.weight_scale": np.ones((4, 2), E4M3)},

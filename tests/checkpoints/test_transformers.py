@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import lowbit
-from lowbit.checkpoints import Checkpoint
+from lowbit.checkpoints import Checkpoint, CheckpointError
 from lowbit.checkpoints._compressed import TESTED_TYPES
 from tests import hub
 from tests.checkpoints.files import SCHEMES, convert, load, save_model
@@ -68,9 +68,13 @@ def logits(model):
 
 def quantized_in_memory(model, scheme):
     dtype = "bfloat16" if scheme == "nvfp4" else None  # compressed-tensors goes through that.
-    for name, weight in model.named_parameters():
-        if "_proj" in name:
-            weight.data = lowbit.quantize(weight.data, scheme).dequantize(dtype).to(weight.dtype)
+    for layer in model.model.layers:
+        q, k, v, o, gate, up, down = (x for name, x in layer.named_parameters() if "_proj" in name)
+        groups = [[q, k, v], [o], [gate, up], [down]]
+        for group in groups if scheme == "nvfp4" else [[x] for each in groups for x in each]:
+            values = lowbit.quantize(torch.cat([x.data for x in group]), scheme).dequantize(dtype)
+            for weight, part in zip(group, values.split([len(x) for x in group])):
+                weight.data = part.to(weight.dtype)
     return model
 
 
@@ -140,6 +144,15 @@ def test_experts_load_or_else_a_warning_says_so(scheme, tmp_path):
     assert f"transformers can't load this model's experts in {scheme}" in notes[0]
     with pytest.raises((AssertionError, RuntimeError)):
         assert_loads_as_lowbit_reads_it("qwen3_moe", tmp_path, scheme)
+
+
+@pytest.mark.parametrize("skip", ["experts.0.up_proj", "experts.*.down_proj"])
+def test_experts_that_are_partly_quantized_do_not_load(skip, tmp_path):
+    build("qwen3_moe", hidden_size=192).save_pretrained(tmp_path / "source")
+    with pytest.raises(CheckpointError, match="transformers can't load the result: it joins"):
+        convert(tmp_path / "source", tmp_path / "out", "fp8_row", skip=skip, engine="transformers")
+    with pytest.raises((AssertionError, RuntimeError)):
+        assert_loads_as_lowbit_reads_it("qwen3_moe", tmp_path, "fp8_row", skip=skip)
 
 
 @pytest.mark.parametrize(

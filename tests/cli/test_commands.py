@@ -72,6 +72,28 @@ def test_convert_passes_its_options_on(run, tmp_path):
     assert run("convert", source, tmp_path / "a", *options, "--force")[0] == 0
 
 
+def test_errors_are_listed_worst_first_and_the_summary_names_the_worst(run, tmp_path):
+    tensors = {
+        "exact": np.float32([1]),
+        "worst": np.float32([1 + 2**-8]),
+        "less": np.float32([1.001]),
+    }
+    source = save(tmp_path / "a.safetensors", tensors)
+    summary = "Worst relative error: 0.00389, in worst"
+    assert summary in run("convert", source, tmp_path / "a", "--to", "bf16")[1]
+    status, out, _ = run("convert", source, tmp_path / "b", "--to", "bf16", "--errors")
+    rows = [line.split()[::3] for line in out.splitlines()[1:4]]
+    assert (status, rows) == (0, [["worst", "0.00389"], ["less", "0.000999"], ["exact", "0"]])
+    assert summary in out
+
+
+def test_an_engine_that_cannot_load_the_result_is_an_error(run, tmp_path):
+    arguments = ["convert", save_model(tmp_path / "in", small_model()), tmp_path / "out"]
+    status, _, err = run(*arguments, "--to", "mxfp6", "--engine", "vllm")
+    assert (status, "vLLM" in err, (tmp_path / "out").exists()) == (2, True, False)
+    assert run(*arguments, "--to", "mxfp6", "--engine", "transformers")[::2] == (0, "")
+
+
 def test_a_refused_narrowing_does_not_fit(run, large, tmp_path):
     status, out, err = run("convert", large, tmp_path / "out", "--to", "fp16")
     assert (status, out) == (1, "")
