@@ -42,7 +42,7 @@ class Model:
         _declared.check_comfy_formats(self.stored.values(), self.metadata, self.name)
         with self._named_in_errors():
             _foreign.refuse_known(self.stored, self.config)
-        index = _configs.index_metadata(self.source.index)
+        index = _configs.index_metadata(self.source.rest_of_index)
         self.declared = _declared.declared(configs, self.config, index)
         with self._named_in_errors():
             found = _claims.find_weights(self.stored, self.declared, self.source.is_partial)

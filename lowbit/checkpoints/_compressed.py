@@ -8,7 +8,7 @@ that of every linear layer but those that it lists under "ignore".
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from lowbit.checkpoints import _configs, _selection
 from lowbit.checkpoints._checkpoint import Model
@@ -136,15 +136,18 @@ def has_conv1d(model: Model) -> bool:
     return any(kind in _CONV1D_TYPES for kind in _configs.model_types(model.config))
 
 
-def partly_quantized(model: Model, chosen: Sequence[Weight], only_experts: bool) -> str | None:
-    """An engine that joins several layers into one has one scheme for them all."""
-    names = {weight.name for weight in chosen}
-    layers = [weight.name for weight in model.weights if is_layer(weight)]
+def experts_by_layer(model: Model) -> list[list[str]]:
     experts: dict[str, list[str]] = {}
-    for name in layers:
-        if match := EXPERT.search(name):
-            experts.setdefault(name[: match.start()], []).append(name)
-    for group in (*experts.values(), *([] if only_experts else fused_groups(layers, surely=True))):
+    for weight in filter(is_layer, model.weights):
+        if match := EXPERT.search(weight.name):
+            experts.setdefault(weight.name[: match.start()], []).append(weight.name)
+    return list(experts.values())
+
+
+def partly_quantized(groups: Iterable[Sequence[str]], chosen: Sequence[Weight]) -> str | None:
+    """An engine that joins a group of layers into one has one scheme for them all."""
+    names = {weight.name for weight in chosen}
+    for group in groups:
         wide = [name for name in group if name not in names]
         if 0 < len(wide) < len(group):
             return (
@@ -172,7 +175,8 @@ def obstacle(model: Model, scheme: Scheme | None, chosen: Sequence[Weight]) -> s
             f"linear layers and embeddings, and not {counted(len(odd), 'tensor')} here "
             f"({some(odd)}); lowbit can read it, and convert it back"
         )
-    if problem := partly_quantized(model, chosen, only_experts=True):
+    stacks = (group for names in experts_by_layer(model) for group in fused_groups(names))
+    if problem := partly_quantized(stacks, chosen):
         return f"transformers can't load the result: {problem}"
     if kind not in TESTED_TYPES:
         return (

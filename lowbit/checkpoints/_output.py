@@ -49,7 +49,7 @@ class Output:
         documents = {}
         if not is_file and source.index_file is not None:
             places = {e.name: shard for shard, own in self._shards.items() for e in _entries(own)}
-            index = _configs.new_index(source.index, places, self.tensor_bytes)
+            index = _configs.new_index(source.rest_of_index, places, self.tensor_bytes)
             documents[source.index_file] = index
         if not is_file and source.config is not None:
             documents[CONFIG] = _configs.new_config(model.config, dtype, quantization)

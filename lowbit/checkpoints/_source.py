@@ -42,7 +42,7 @@ class Source(NamedTuple):
     index_file: str | None = None
     listed: dict[str, str] = {}  # noqa: RUF012
     is_file: bool = False
-    index: JsonObject = {}  # noqa: RUF012
+    rest_of_index: JsonObject = {}  # noqa: RUF012
 
     @property
     def is_partial(self) -> bool:
@@ -206,7 +206,7 @@ def _from_index(folder: Path, index: str) -> Source:
             f"{folder} is missing the shard {some(missing)}, which {index} names: download or "
             "copy the model again"
         )
-    return Source(folder, shards, index, listed, index=rest)
+    return Source(folder, shards, index, listed, rest_of_index=rest)
 
 
 @contextlib.contextmanager

@@ -45,7 +45,8 @@ def _view(
 
 
 def with_nibbles_swapped(codes: Stored) -> Stored:
-    return _view(codes, codes.shape, codes.nbytes, lambda runs: (runs >> 4) | (runs << 4))
+    four = np.uint8(4)
+    return _view(codes, codes.shape, codes.nbytes, lambda runs: (runs >> four) | (runs << four))
 
 
 def transposed(octets: Stored) -> Stored:

@@ -50,7 +50,9 @@ def obstacle(model: Model, scheme: Scheme | None, chosen: Sequence[Weight]) -> s
         )
     if scheme.name == "fp8" and any(EXPERT.search(each.name) for each in chosen):
         return "its experts with one scale each need calibrated activations: choose fp8_row"
-    if problem := _compressed.partly_quantized(model, chosen, only_experts=False):
+    layers = (each.name for each in model.weights if _compressed.is_layer(each))
+    groups = [*_compressed.experts_by_layer(model), *fused_groups(layers, surely=True)]
+    if problem := _compressed.partly_quantized(groups, chosen):
         return problem
     if scheme.name == "fp8_block" and (ragged := _ragged_parts(model, chosen)):
         return (

@@ -146,7 +146,7 @@ def test_experts_load_or_else_a_warning_says_so(scheme, tmp_path):
         assert_loads_as_lowbit_reads_it("qwen3_moe", tmp_path, scheme)
 
 
-@pytest.mark.parametrize("skip", ["experts.0.up_proj", "experts.*.down_proj"])
+@pytest.mark.parametrize("skip", ["experts.0.up_proj", "experts.1.down_proj"])
 def test_experts_that_are_partly_quantized_do_not_load(skip, tmp_path):
     build("qwen3_moe", hidden_size=192).save_pretrained(tmp_path / "source")
     with pytest.raises(CheckpointError, match="transformers can't load the result: it joins"):
