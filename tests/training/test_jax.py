@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import lowbit
-from lowbit.jax_backend import use_recipe
+from lowbit.jax_backend import quantize_model, use_recipe
 from tests.processes import run_with_four_jax_devices
 from tests.training.common import error, in_jax, layer, normal, operands
 
@@ -90,6 +90,15 @@ def test_bits_follow_the_seed_and_the_streams_state():
     second = flat(gradients(model))
     assert error(second, first) > 0.05
     assert all((flat(gradients(each)) == second).all() for each in copies)
+
+
+def test_packing_takes_the_same_layers_and_ends_their_recipe():
+    model, plain = Network(), Network()
+    assert (
+        use_recipe(model, "mxfp4") == quantize_model(model, "fp8") == quantize_model(plain, "fp8")
+    )
+    assert (model(X) == plain(X)).all()
+    assert not jax.tree.leaves(nnx.state(model, nnx.RngState))
 
 
 def test_remat_repeats_the_bits():

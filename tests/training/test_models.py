@@ -11,7 +11,7 @@ from torch import nn
 
 import lowbit
 from lowbit import Recipe
-from lowbit.torch_backend import use_recipe
+from lowbit.torch_backend import quantize_model, use_recipe
 from tests.training.common import error
 
 TOKENS = torch.arange(48).reshape(2, 24) * 7 % 64
@@ -127,6 +127,19 @@ def test_recipes_can_be_mixed_and_undone_in_part():
     assert "'mxfp8'" in repr(model.model.layers[0].mlp.up_proj.forward)
     assert len(use_recipe(model, None, skip="self_attn")) == 4
     assert len(use_recipe(model, None)) == 4
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "mixtral", None])
+def test_packing_takes_the_same_layers_and_ends_their_recipe(kind):
+    model, plain = (language_model(kind) if kind else encoder() for _ in range(2))
+    assert (
+        use_recipe(model, "mxfp4")
+        == quantize_model(model, "mxfp8")
+        == quantize_model(plain, "mxfp8")
+    )
+    x = TOKENS if kind else torch.randn(2, 24, 32)
+    assert error(model(x)[0].detach(), plain(x)[0].detach()) < 1e-6
+    assert use_recipe(model, None) == []
 
 
 @pytest.mark.whole

@@ -18,6 +18,7 @@ from flax import nnx
 from jax import Array
 
 from lowbit._arguments import kind_of
+from lowbit.jax_backend._layers._use_recipe import end_recipe
 from lowbit.layers._api import packed_product
 from lowbit.quantization import QTensor
 from lowbit.quantization._qtensor import PART_NAMES, assemble, parse_header
@@ -167,6 +168,7 @@ for _cls in (Packed, _Parts, PackedVariable, _PackedEmbed):
 
 def pack(module: Any, attribute: str, q: QTensor[Array], is_transposed: bool) -> None:
     """Puts `q`, or with `is_transposed` its transpose, in the place of a parameter."""
+    end_recipe(module)
     setattr(module, attribute, PackedVariable(q, is_transposed))
     if isinstance(module, nnx.Linear) and attribute == "kernel":
         object.__setattr__(module, "__class__", _joined(type(module), QuantizedLinear))

@@ -138,12 +138,17 @@ def _undo(model: nnx.Module, found: list[Layer[nnx.Module]], skip: PatternsLike)
         return []
     undone = list(filter(_has_recipe, chosen_among(model, found, skip, "*")))
     for layer in undone:
-        _set_dot(layer.module, lax.dot_general if isinstance(layer.module, nnx.Linear) else None)
+        end_recipe(layer.module)
     return [layer.name for layer in undone]
 
 
+def end_recipe(module: nnx.Module) -> None:
+    if isinstance(getattr(module, "dot_general", None), RecipeDot):
+        _set_dot(module, lax.dot_general if isinstance(module, nnx.Linear) else None)
+
+
 def _has_recipe(layer: Layer[Any]) -> bool:
-    return isinstance(getattr(layer.module, "dot_general", None), RecipeDot)
+    return isinstance(layer.module.dot_general, RecipeDot)
 
 
 def _set_dot(module: Any, dot: object) -> None:

@@ -28,6 +28,7 @@ from lowbit.torch_backend import _internals
 from lowbit.torch_backend._layers import _rules
 from lowbit.torch_backend._layers._choice import is_conv1d
 from lowbit.torch_backend._layers._multiplying import multiply
+from lowbit.torch_backend._layers._use_recipe import end_recipe
 from lowbit.torch_backend._layers._weight import PackedWeight, refuse_write
 
 
@@ -233,6 +234,7 @@ _FIRST_CLASS: dict[type, type] = {}  # Of each class that `_holding` has made.
 
 def pack(path: str, module: Any, attribute: str, weight: PackedWeight) -> None:
     """Puts `weight` in the place of a parameter of its shape, or of what replaced that."""
+    end_recipe(module, attribute)
     held = packings(module).get(attribute)
     # A forward that is not the class's own, or an adapter around it, counts on [in, out].
     is_relied_on = "forward" in vars(module) or path.endswith("base_layer")

@@ -131,7 +131,7 @@ def _call_reader(module: Any, *args: Any, **kwargs: Any) -> Any:
     weight = module.out_proj.weight
     identity = _Projection(
         torch.eye(weight.shape[1], dtype=weight.dtype, device=weight.device),
-        weight.new_zeros(weight.shape[1]),
+        torch.zeros(weight.shape[1], dtype=weight.dtype, device=weight.device),
     )
     mixed, *rest = call_with({"out_proj": identity}, forward, module, *args, **kwargs)
     return module.out_proj(mixed), *rest
@@ -182,13 +182,26 @@ def _install(model: nn.Module, uses: _Uses) -> None:
             _check_replaceable(path, module)
             wanted[module] = uses.get(module, {})
     for module in model.modules():
-        slot = _slot(module)
         if module in wanted:
-            setattr(module, slot, RecipeForward(module, wanted[module]))
-        elif isinstance(getattr(module, slot), RecipeForward):
-            delattr(module, slot)
-            if slot != "forward":
-                setattr(module, slot, types.MethodType(type(module).forward, module))
+            setattr(module, _slot(module), RecipeForward(module, wanted[module]))
+        elif isinstance(getattr(module, _slot(module)), RecipeForward):
+            _restore(module)
+
+
+def end_recipe(module: nn.Module, attribute: str) -> None:
+    """For a weight that is about to be packed, and so can't be trained."""
+    forward = getattr(module, _slot(module))
+    if isinstance(forward, RecipeForward):
+        forward._uses.pop(attribute, None)
+        if not forward._uses:
+            _restore(module)
+
+
+def _restore(module: nn.Module) -> None:
+    if _slot(module) == "forward":
+        del module.forward
+    else:
+        setattr(module, _slot(module), types.MethodType(type(module).forward, module))
 
 
 def _reads_for_itself(module: nn.Module, uses: _Uses) -> bool:
