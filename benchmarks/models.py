@@ -19,7 +19,7 @@ from lowbit.checkpoints import CheckpointWarning, convert
 from lowbit.torch_backend import load_quantized, quantize_model
 
 MODELS = ("openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct")
-SCHEMES = ("fp8_row", "mxfp4", "nvfp4")
+SCHEMES = ("fp8_row", "nvfp4")
 PROMPT, NEW_TOKENS = torch.arange(100, 108)[None], 24
 # In a process of its own, whose peak until then is what its imports take.
 MEASURE = """
@@ -56,7 +56,7 @@ def rows_for(name, schemes):
             peak = subprocess.check_output([sys.executable, "-c", MEASURE, packed])
             peaks[scheme, "load_quantized"] = float(peak)
     calls = {case: functools.partial(generate, model) for case, model in models.items()}
-    times = best_times(calls, rounds=3)
+    times = best_times(calls, rounds=5)
     for case, model in models.items():
         size, speed = model.get_memory_footprint() / 2**20, NEW_TOKENS / times[case]
         yield [*case, size, speed, times["bf16", ""] / times[case], peaks.get(case, "")]

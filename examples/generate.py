@@ -12,7 +12,7 @@ import warnings
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, logging
 
 from lowbit.checkpoints import CheckpointWarning, convert
 from lowbit.torch_backend import load_quantized
@@ -53,6 +53,7 @@ def main():
     if arguments.tokens < 1:
         parser.error(f"--tokens must be at least 1, got {arguments.tokens}")
 
+    logging.disable_progress_bar()
     tokenizer = AutoTokenizer.from_pretrained(arguments.model)
     prompt = tokenizer(arguments.prompt, return_tensors="pt")
     text = arguments.text.read_text(encoding="utf-8")

@@ -15,7 +15,7 @@ from flax import nnx
 import lowbit
 from lowbit.checkpoints import Checkpoint, CheckpointError
 from lowbit.jax_backend import QuantizedLinear, load_quantized, quantize_model
-from tests.checkpoints.files import convert, normal, save
+from tests.checkpoints.files import convert, normal, save, save_model
 from tests.versions import require
 
 IDS = jnp.array([[1, 4, 7]])
@@ -152,6 +152,17 @@ def test_a_conversion_loads_under_either_frameworks_names(names, tmp_path):
     again = load_quantized(save(source, flat(model)), model=Net(2), dtype=jnp.bfloat16)
     assert again(IDS).dtype == jnp.bfloat16
     assert again.k_proj.weight.codes.tolist() == model.k_proj.weight.codes.tolist()
+
+
+def test_gpt2s_weights_are_known_to_be_in_by_out(tmp_path):
+    values, model = (
+        normal(4, 4),
+        nnx.Dict(c_proj=nnx.Linear(4, 4, use_bias=False, rngs=nnx.Rngs(0))),
+    )
+    load_quantized(
+        save_model(tmp_path, {"c_proj.weight": values}, {"model_type": "gpt2"}), model=model
+    )
+    assert np.array_equal(model.c_proj.kernel[...], values)
 
 
 @pytest.mark.parametrize(

@@ -115,7 +115,7 @@ def _places_of(model: nnx.Module) -> Iterator[_Place]:
 def _sources(checkpoint: Model, places: list[_Place]) -> dict[str, _Source]:
     """What fills each place, unless it keeps what it has. It raises if anything doesn't fit."""
     weights = {weight.name.replace("/", "."): weight for weight in checkpoint.weights}
-    has_conv1d = _compressed._has_conv1d(checkpoint)
+    has_conv1d = _compressed.has_conv1d(checkpoint)
     own = {place.name: _source_of(place, weights, has_conv1d) for place in places}
     by_variable = {id(x.variable): own[x.name] for x in reversed(places) if own[x.name]}
     misfits, sources = _reading.Misfits(checkpoint.name), {}
