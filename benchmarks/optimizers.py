@@ -16,6 +16,7 @@ from lowbit.torch_backend import optim
 # The weights and biases of two transformer layers of width 768, and a net of many small ones.
 LARGE = [(2304, 768), (768, 768), (3072, 768), (768, 3072), *[(768,)] * 6, (2304,), (3072,)] * 2
 SMALL = [(64, 64), (64,)] * 100
+SQUARE = [(2048, 2048)] * 4
 
 
 def count(shapes):
@@ -42,16 +43,16 @@ def in_torch(name, shapes, dtype, **options):
 
 
 def in_eight_bits(dtype):
-    """torchao compiles its step, which takes a minute and a C++ compiler."""
+    """torchao compiles its step, for each shape, which takes a C++ compiler."""
     calls = {
-        "lowbit, the usual state": torch_step(optim.AdamW, LARGE, dtype),
-        "lowbit, state_bits=8": torch_step(optim.AdamW, LARGE, dtype, state_bits=8),
-        "torchao's AdamW8bit": torch_step(torchao.optim.AdamW8bit, LARGE, dtype),
-        "torchao's AdamWFp8": torch_step(torchao.optim.AdamWFp8, LARGE, dtype),
+        "lowbit, the usual state": torch_step(optim.AdamW, SQUARE, dtype),
+        "lowbit, state_bits=8": torch_step(optim.AdamW, SQUARE, dtype, state_bits=8),
+        "torchao's AdamW8bit": torch_step(torchao.optim.AdamW8bit, SQUARE, dtype),
+        "torchao's AdamWFp8": torch_step(torchao.optim.AdamWFp8, SQUARE, dtype),
     }
     times = best_times(calls, rounds=5)
     first = times["lowbit, the usual state"]
-    return [(name, count(LARGE) / time / 1e9, time / first) for name, time in times.items()]
+    return [(name, count(SQUARE) / time / 1e9, time / first) for name, time in times.items()]
 
 
 def wrapped_in_torch(name, **options):
@@ -122,12 +123,12 @@ def main():
         print_table(f"lowbit's step and its speed over torch's, threads: {threads}", header, rows)
     torch.set_num_threads(1)
     print_table(
-        f"AdamW on {count(LARGE):,} bfloat16 weights, one thread",
+        f"AdamW on {count(SQUARE):,} bfloat16 weights, one thread",
         ["state", "Gelem/s", "time over the usual state's"],
         in_eight_bits(torch.bfloat16),
     )
     print_table(
-        "stochastic(optimizer) on those weights, one thread",
+        f"stochastic(optimizer) on {count(LARGE):,} bfloat16 weights, one thread",
         ["optimizer", "Gelem/s", "over the optimizer on float32 weights"],
         [wrapped_in_torch("Adam"), wrapped_in_torch("Adafactor")],
     )

@@ -15,7 +15,7 @@ from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lowbit import _native
-from lowbit.torch_backend.optim import SGD, AdamW
+from lowbit.torch_backend.optim import SGD, AdamW, stochastic
 from tests.optimizers.test_torch_interface import (
     IN_BLOCKS,
     assert_identical,
@@ -98,6 +98,18 @@ def check_states_of_other_shardings_and_kinds(mesh):
         assert_identical(whole(sharded), [*alone.parameters()])
 
 
+def check_muon(mesh):
+    """Its products of shards are summed in another order, which decides some roundings."""
+
+    def kind(parameters):
+        return stochastic(torch.optim.Muon(parameters, lr=0.02))
+
+    weights, gradients = noise(2, 33, 16).bfloat16()
+    shards = (distribute_tensor(x, mesh, [Shard(0)]) for x in (weights, gradients))
+    got, expected = stepped(*shards, kind).full_tensor(), stepped(weights, gradients, kind)
+    assert (got == expected).float().mean() > 0.7 > (got == weights).float().mean()
+
+
 def check_whole_blocks_stay_apart(mesh):
     for shape, axis in [((7, 100), 0), ((7, 128), 1), ((128,), 0)]:
         parameter = torch.nn.Parameter(distribute_tensor(noise(*shape), mesh, [Shard(axis)]))
@@ -153,6 +165,8 @@ def check_everything():
     check_fsdp(mesh)
     check_states_of_other_shardings_and_kinds(mesh)
     check_whole_blocks_stay_apart(mesh)
+    if hasattr(torch.optim, "Muon"):
+        check_muon(mesh)
     check_placements(mesh)
     check_fsdp_over_tensor_parallelism()
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -77,7 +77,7 @@ class AdamW:
             is_readable = _blocks.is_readable(adam)
             numbers = [jnp.where(is_readable, each, jnp.nan) for each in numbers]
 
-        results = [[None, *leaf.state] for leaf in leaves]
+        results: list[Sequence[Array | None]] = [[None, *leaf.state] for leaf in leaves]
         others = {}
         for place, leaf in enumerate(leaves):
             if leaf.gradients is None:
@@ -117,8 +117,9 @@ class AdamW:
             mask, gradients, is_leaf=_leaves.is_none,
         )  # fmt: skip
         trees = params, decays, *(adam[1:5] if isinstance(adam, AdamState8) else (adam.mu, adam.nu))
+        columns = map(cast(Any, tree).flatten_up_to, trees)
         leaves = []
-        for (path, x), weights, decay, *state in zip(found, *map(tree.flatten_up_to, trees)):
+        for (path, x), weights, decay, *state in zip(found, *columns):
             if state[0] is None:
                 state = [None] * (4 if self.in_blocks else 2)
             elif self.in_blocks and len(state) == 2:
@@ -165,7 +166,7 @@ def _rules(count: Array, nesterov: bool, *numbers: Array) -> list[Array]:
     if nesterov:
         of_first, of_gradient = b1 / (1 - b1 ** optax.safe_increment(count)), rest1 * of_first
     shared = b1, rest1, b2, rest2, of_first, of_gradient, 1 / (1 - b2**count), eps_root, eps
-    return [jnp.stack(OptaxAdam(*shared, decay, -rate)) for decay in (jnp.float32(0), weight_decay)]
+    return [jnp.stack([*shared, decay, -rate]) for decay in (jnp.float32(0), weight_decay)]
 
 
 def _fits_operator(leaf: _Leaf) -> bool:
@@ -202,7 +203,7 @@ def _operator(axes: int | None, origin: object, arrays: list[Array]) -> list[Arr
 
 
 @_operator.defjvp
-def _(axes: int | None, primals: Any, tangents: Any) -> tuple[list[Array], list[ArrayLike]]:
+def _(axes: int | None, primals: Any, tangents: Any) -> tuple[list[Array], list[Any]]:
     """Rounding counts as a change of dtype, and codes as constants."""
 
     def unrounded(*arrays: Array) -> list[Any]:

@@ -94,4 +94,6 @@ def _zero_scales(x: Array) -> Array:
     sharding = getattr(x, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return jnp.zeros(shape, jnp.uint8)
-    return jnp.zeros(shape, jnp.uint8, device=_register.fitted(sharding.mesh, sharding.spec, shape))
+    return jnp.zeros(
+        shape, jnp.uint8, device=_register.fitted(sharding.mesh, [*sharding.spec], shape)
+    )

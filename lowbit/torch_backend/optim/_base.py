@@ -8,6 +8,9 @@ to the core in one call, and one that lies where it did at the last step is not 
 from __future__ import annotations
 
 import functools
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Callable, NamedTuple
 
@@ -27,10 +30,13 @@ from lowbit.torch_backend.optim._saving import KeepsDtypes
 
 
 class _Checked(NamedTuple):
-    """A parameter that the core took as it was."""
+    """A parameter at the last step. Both are None unless the core took it as it was."""
 
-    mark: list[object]
-    task: bytes
+    mark: list[object] | None = None
+    task: bytes | None = None
+
+
+_UNCHECKED = _Checked()
 
 
 @dataclass
@@ -123,29 +129,30 @@ class StochasticOptimizer(KeepsDtypes):
         if not _native.enabled:
             checked.clear()
         listed: list[_Work] = []
-        steps: dict[int, float] = {}  # A parameter that is listed twice takes two, as in torch.
-        number = -1
+        number, state_of = -1, self.state.get
         for group in self.param_groups:
             seed, names = as_uint64("seed", group["seed"]), self._state_names(group)
             factor = -unscale if group["maximize"] else unscale
             open_to = None  # The kind of parameter that the last work has room for.
+            # A parameter that is listed twice takes two steps, as in torch.
+            has_twins = len(set(map(id, group["params"]))) < len(group["params"])
+            repeats: defaultdict[int, Iterator[int]] = defaultdict(itertools.count)
             for parameter in group["params"]:
                 number += 1
                 gradient = parameter.grad
                 if gradient is None:
                     continue
-                state, known, is_new = self.state.get(parameter, {}), checked.get(number), False
-                task: bytes | None
-                if known is not None and known.mark == _mark(parameter, gradient, state, names):
-                    task = known.task
-                else:
+                state, is_new = state_of(parameter) or {}, False
+                mark, task = checked.get(number, _UNCHECKED)
+                if mark is None or mark != _mark(parameter, gradient, state, names):
                     is_new = bool(names) and state.get(names[0]) is None
                     state, tensors = _checked(number, parameter, state, names, new_states)
-                    checked.pop(number, None)
                     task = _update.task_for(number, tensors)
-                    if task is not None and (mark := _mark(parameter, gradient, state, names)):
-                        checked[number] = _Checked(mark, task)
-                step = steps[id(parameter)] = (steps.get(id(parameter)) or state["step"].item()) + 1
+                    mark = None if task is None else _mark(parameter, gradient, state, names)
+                    checked[number] = _Checked(mark, task)
+                step = state["step"].item() + 1
+                if has_twins:
+                    step += next(repeats[id(parameter)])
                 if task is None or open_to != (step, is_new):
                     work = _Work(self._rule(group, factor, int(step), is_new), step_key(seed, step))
                     listed.append(work)
@@ -179,14 +186,11 @@ def _mark(
 ) -> list[object] | None:
     """What must be as it was for a task to hold. A new gradient may lie anywhere."""
     try:
-        if gradient.untyped_storage().nbytes() < gradient.nbytes + (
-            gradient.storage_offset() * gradient.itemsize
-        ):
-            return None
         mark = [
             parameter.data_ptr(), parameter.shape, parameter.dtype, parameter.is_contiguous(),
             type(gradient), gradient.shape, gradient.dtype, gradient.is_contiguous(),
-            gradient.is_cpu, gradient.is_neg(), "step" in state,
+            gradient.is_cpu, gradient.is_neg(), gradient.storage_offset(),
+            gradient.untyped_storage().nbytes(), "step" in state,
         ]  # fmt: skip
         for name in names:
             moment = state[name]

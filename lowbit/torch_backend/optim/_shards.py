@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from lowbit._stream import Stream
+from lowbit._typing import Array
 from lowbit.optimizers import _blocks
 from lowbit.torch_backend import _distributed, _internals
 from lowbit.torch_backend._state import is_dtensor
@@ -48,8 +49,9 @@ def in_whole_blocks(x: Tensor, scales: Tensor) -> Tensor:
     return placed_like(x, scales).to_local() if is_dtensor(x) and is_dtensor(scales) else x
 
 
-def write(target: Tensor, part: Tensor, scales: Tensor) -> None:
+def write(target: Tensor, part: Array, scales: Tensor) -> None:
     """The inverse of `in_whole_blocks`. It takes no communication."""
+    assert isinstance(part, Tensor)
     if is_dtensor(target) and is_dtensor(scales):
         whole = type(target).from_local(
             part, scales.device_mesh, scales.placements, shape=target.shape, stride=target.stride()

@@ -165,7 +165,7 @@ class Stochastic(KeepsDtypes):
 
 def convert(optimizer: Optimizer, separable: bool | None) -> None:
     """Makes `optimizer` stochastic in place. If it is refused, it is left as it was."""
-    plain = type(optimizer)
+    plain: Any = type(optimizer)
     _check(optimizer)
     if separable is None:
         separable = f"{plain.step.__module__}.".startswith(_SEPARABLE)
