@@ -2,6 +2,8 @@
 
 import functools
 import os
+import subprocess
+import sys
 
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_multi_thread_eigen=false")
 
@@ -111,19 +113,94 @@ def growth_table():
 def training_table():
     rows = []
     for states, batch in SIZES:
-        start, transitions, emissions = map(torch.asarray, model(states, batch, 20, False))
+        start, transitions, emissions = map(torch.asarray, model(states, batch, 100, False))
+        emissions = emissions[: 20 if states > 64 else None]
         transitions.requires_grad_()
 
-        def train(a, transitions=transitions, emissions=emissions):
+        def likelihood(a, transitions, emissions):
             for e in emissions:
                 a = (a @ transitions) * e
-            torch.autograd.grad(a.sum().log(), transitions)
+            return a.sum().log()
 
-        calls = {"plain": start, "STensor": stensor(start)}
-        times = best_times({name: functools.partial(train, a) for name, a in calls.items()})
-        rows.append([f"{states}, {batch}", times["STensor"] / times["plain"]])
+        def train(function, a, transitions=transitions, emissions=emissions):
+            torch.autograd.grad(function(a, transitions, emissions), transitions)
+
+        calls = {
+            "plain": (likelihood, start),
+            "STensor": (likelihood, stensor(start)),
+            "stabilize": (stabilize(likelihood), start),
+        }
+        times = best_times({name: functools.partial(train, *pair) for name, pair in calls.items()})
+        plain = times.pop("plain")
+        ratios = [time / plain for time in times.values()]
+        target = "4; 5" if states == 64 else ""
+        rows.append([f"{states}, {batch}", plain / len(emissions) * 1e6, *ratios, target])
     title = "torch eager, forward and backward: time as a multiple of the plain loop's"
-    print_table(title, ["states, batch", "STensor"], rows)
+    print_table(title, [*HEADER[:2], "STensor", "stabilize", "target"], rows)
+
+
+def compiled_table():
+    rows = []
+    for (states, batch), steps in [(SIZES[1], 1), (SIZES[1], 16), (SIZES[2], 1)]:
+        start, transitions, emissions = map(torch.asarray, model(states, batch, steps, False))
+
+        def advance(a, transitions, emissions):
+            for e in emissions:
+                a = (a @ transitions) * e
+            return a
+
+        torch.compiler.reset()
+        compiled = torch.compile(advance, fullgraph=True, dynamic=False)
+        calls = {
+            (kind, function): functools.partial(function, a, transitions, tuple(emissions))
+            for kind, a in (("plain", start), ("STensor", stensor(start)))
+            for function in (advance, compiled)
+        }
+        times = [time / steps * 1e6 for time in best_times(calls).values()]
+        rows.append([f"{states}, {batch}", steps, *times, times[3] / times[2], 1])
+    header = ["states, batch", "steps a call", "plain", "compiled", "STensor", "compiled"]
+    print_table("torch.compile: us a step", [*header, "over eager", "target"], rows)
+
+
+def elimination_table():
+    a = torch.randn(640, 640, generator=torch.Generator().manual_seed(0))
+    fading = torch.eye(640) * 4 + torch.eye(640).roll(1, 0).tril()
+    apart = stensor(a) * stensor(torch.arange(640.0)[:, None] * 40).exp2()
+    rows = []
+    for name, plain, s, target in [
+        ("well scaled", a, stensor(a) * 2.0**900, 3),
+        ("banded, with an inverse that fades", fading, stensor(fading), ""),
+        ("rows far apart in scale", a, apart, ""),
+    ]:
+        ratios = []
+        for function in (torch.linalg.slogdet, torch.linalg.inv):
+            calls = {n: functools.partial(function, x) for n, x in enumerate([plain, s])}
+            times = best_times(calls, rounds=9 if target else 1)
+            ratios.append(times[1] / times[0])
+        rows.append([name, *ratios, target])
+    title = "torch, 640 x 640: time as a multiple of plain floats'"
+    print_table(title, ["matrix", "slogdet", "inv", "target"], rows)
+
+
+CONVOLUTION = """
+import re, sys, time, torch, lowbit
+torch.set_num_threads(1)
+def peak(): return int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1]) / 2**10
+x = lowbit.stensor(torch.rand(1, 1, int(sys.argv[1]))) * 2.0**-900
+before, start = peak(), time.perf_counter()
+torch.conv1d(x, x, padding=x.shape[-1] - 1)
+print(time.perf_counter() - start, peak() - before)
+"""
+
+
+def convolution_table():
+    """Each in a process of its own, since a peak of memory never falls. It needs Linux."""
+    rows = []
+    for length in (12_500, 50_000):
+        output = subprocess.check_output([sys.executable, "-c", CONVOLUTION, str(length)])
+        rows.append([length, *map(float, output.split())])
+    title = "torch, the full convolution of two sequences"
+    print_table(title, ["length of each", "seconds", "more memory at the peak, MB"], rows)
 
 
 if __name__ == "__main__":
@@ -133,3 +210,6 @@ if __name__ == "__main__":
         step_table("jax", f"jit(stabilize(scan)), {kind}", left_to_right)
     growth_table()
     training_table()
+    compiled_table()
+    elimination_table()
+    convolution_table()

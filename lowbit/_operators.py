@@ -12,7 +12,9 @@ from lowbit.overflow._warnings import WARN
 from lowbit.quantization._ops import DEQUANTIZE, FAKE_QUANTIZE, QUANTIZE
 from lowbit.rounding._ops import CONVERT, REGROUP
 from lowbit.stable._ops import KERNEL
+from lowbit.stable._rules.matrices import MATRIX_EXP
 
 OPERATORS: list[Op[Any]] = [
     CONVERT, REGROUP, QUANTIZE, DEQUANTIZE, FAKE_QUANTIZE, LINEAR, ROTATE, SURVEY, WARN, KERNEL,
+    MATRIX_EXP,
 ]  # fmt: skip

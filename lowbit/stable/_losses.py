@@ -102,6 +102,8 @@ def lost(
         return (small | (large & finite)) & functools.reduce(operator.or_, risks)
     if name in _POLES:
         large = large & ~_POLES[name](xp, *operands)
+    if _POLYNOMIAL in name:  # Their recurrences subtract one inf from another.
+        large = ~xp.isfinite(result)
     found = large if name in _ZEROS_EXACT or _POLYNOMIAL in name else small | large
     if len(operands) == 1:  # The inverse functions have their roots and poles there.
         found = found & (abs(floats[0]) != 1)

@@ -35,6 +35,8 @@ _Function = TypeVar("_Function", bound=Callable[..., object])
 _PATHS = {
     # What is under way.
     "dispatch_mode_count": "torch._C:_len_torch_dispatch_stack",
+    "function_mode_at": "torch._C:_get_function_stack_at",
+    "function_mode_count": "torch._C:_len_torch_function_stack",
     "function_mode_is_on": "torch._C:_is_torch_function_mode_enabled",
     "functorch_is_on": "torch._C:_are_functorch_transforms_active",
     "jit_is_tracing": "torch._C:_is_tracing",
@@ -48,6 +50,7 @@ _PATHS = {
     "is_zero_tensor": "torch:Tensor._is_zerotensor",
     "write_count": "torch:Tensor._version.__get__",
     "is_functional": "torch:_is_functional_tensor",
+    "is_legacy_batched": "torch._C:_functorch.is_legacy_batchedtensor",
     "is_functorch_wrapped": "torch._C:_functorch.is_functorch_wrapped_tensor",
     "local_shape_and_corner": "torch.distributed.tensor._utils:compute_local_shape_and_global_offset",  # noqa: E501
     # An operator's own autograd kernel.
@@ -89,6 +92,7 @@ _PATHS = {
     "backward_frame_name": "torch.autograd.graph:_engine_run_backward.__name__",
     "backward_pass_id": "torch._C:_current_graph_task_id",
     "current_node": "torch._C:_current_autograd_node",
+    "saving_hooks": "torch._C:_autograd._top_saved_tensors_default_hooks",
     "node_count": "torch.autograd:_get_sequence_nr",
     # Others.
     "tree_leaves": "torch.utils._pytree:tree_leaves",
@@ -110,6 +114,7 @@ _ATTRIBUTES = {
     "overload_of": "CustomOpDef._opoverload",
     "runner_of": "OpOverload._op",
     "keyed_runner_of": "OpOverload._op_dk",
+    "function_of": "BackwardCFunction._forward_cls",
     "node_numberer_of": "Node._sequence_nr",
     "module_converter_of": "Module._apply",
     "state_saver_of": "Module._save_to_state_dict",

@@ -8,10 +8,15 @@ and takes each from whichever is the better.
 
 from __future__ import annotations
 
-from typing import Any, Callable
+from collections.abc import Sequence
+from typing import Any, Callable, NamedTuple
 
+from lowbit._op import Call, Op, Result
 from lowbit._typing import Array
-from lowbit.stable._numbers import Number, where
+from lowbit.backend import Backend
+from lowbit.stable._errors import ExponentOverflow, exponent_overflow
+from lowbit.stable._numbers import Complex, Number, Real, components, exponents, where
+from lowbit.stable._portable import ZERO_EXPONENT
 from lowbit.stable._rules.factorisations import diagonal, on_floats, scale_of
 from lowbit.stable._rules.products import matmul
 from lowbit.stable._rules.reductions import total
@@ -19,10 +24,23 @@ from lowbit.stable._rules.reductions import total
 _MOST_SQUARINGS = 2**14
 
 
+def _corner_shift(a: Number) -> Any:
+    """The derivative along G is a corner of exp([[A, G], [0, A]]), which is linear in G.
+
+    So G can be scaled down, and need not be paid for in squarings. This gives each entry's shift.
+    """
+    xp, early = a.xp, a.arange(a.shape[-1]) < a.shape[-1] // 2
+    corner = early[:, None] & ~early
+    opposite = xp.any(corner.mT & (exponents(a) != ZERO_EXPONENT), axis=(-2, -1), keepdims=True)
+    return xp.where(corner & ~opposite, scale_of(where(corner, a, 0), (-2, -1)).clip(0, None), 0)
+
+
 def matrix_exp(a: Number) -> Number:
     """Of square matrices that are not empty. It is NaN if an entry is above 2**16000 or so."""
     xp, backend, dtype = a.xp, a.real.backend, a.real.mantissa.dtype
     a, size = a.astype(backend._widest(a.real.mantissa)).normal(), a.shape[-1]
+    lift = _corner_shift(a)
+    a = a.shifted(-lift)
     # An entry may be reached only by a path of `size` steps, of which each factor takes a few.
     norm = xp.max(scale_of(total(abs(a), (a.ndim - 1,)), (-2, -1)))
     wanted = norm.clip(size.bit_length(), None) + 2
@@ -47,7 +65,51 @@ def matrix_exp(a: Number) -> Number:
     less_one = diagonal(series)[..., None]
     start = where(on_diagonal, 0, series), less_one + 1, less_one
     others, entries, _ = backend._fold(count, square, start)
-    return where(wanted > count, xp.nan, where(on_diagonal, entries, others)).astype(dtype)
+    found = where(on_diagonal, entries, others).shifted(lift)
+    return where(wanted > count, xp.nan, found).astype(dtype)
+
+
+class _NoPlan(NamedTuple):
+    def to_text(self) -> str:
+        return ""
+
+
+def _of_arrays(backend: Backend, arrays: Sequence[Array]) -> Number:
+    parts = [Real(backend, *pair) for pair in zip(arrays[::2], arrays[1::2])]
+    return Complex(*parts) if len(parts) == 2 else parts[0]
+
+
+def _arrays(x: Number) -> list[Array]:
+    return [array for part in components(x) for array in part.parts()]
+
+
+class _MatrixExp(Op[_NoPlan]):
+    """For a compiler that has no loop whose count is a value. Each part is two arrays."""
+
+    name = "stable_matrix_exp"
+    seen_by = "tracers"
+    parse = staticmethod(lambda text: _NoPlan())
+
+    def can_trace(self, plan: _NoPlan) -> bool:
+        return False
+
+    def results(self, backend: Backend, call: Call[_NoPlan]) -> list[Result]:
+        return [(x.shape, backend.dtype_name(x)) for x in call.arrays]
+
+    def portable(self, backend: Backend, call: Call[_NoPlan]) -> list[Array]:
+        try:
+            return _arrays(matrix_exp(_of_arrays(backend, call.arrays)))
+        except ExponentOverflow:
+            raise exponent_overflow("matrix_exp") from None
+
+
+MATRIX_EXP = _MatrixExp()
+
+
+def whole_matrix_exp(a: Number) -> Number:
+    """`matrix_exp` as one operator."""
+    backend = a.real.backend
+    return _of_arrays(backend, backend._run(MATRIX_EXP, Call(_NoPlan(), _arrays(a))))
 
 
 def linear_map(run: Callable[[Any], Array], x: Number, axes: tuple[int, ...]) -> Number:

@@ -59,7 +59,7 @@ def _count(length: int, window: Window) -> int:
 
 def _read(x: Number, axis: int, places: Array, spacing: int = 1, padded: bool = True) -> Number:
     """The elements at `places` along `axis`, with zeros between them and beyond its ends."""
-    length, index = x.shape[axis], places // spacing
+    length, index = x.shape[axis], places if spacing == 1 else places // spacing
     x = x[(slice(None),) * axis + (index.clip(0, length - 1),)]
     if spacing == 1 and not padded:
         return x

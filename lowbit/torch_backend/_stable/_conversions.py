@@ -20,7 +20,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from lowbit.stable import _options
 from lowbit.stable._errors import ExponentOverflow, exponent_overflow
+from lowbit.stable._options import Options
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._signatures import LIBRARY
 from lowbit.torch_backend._stable import _storage
@@ -40,6 +42,21 @@ def unobserved(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
+class StabilizingMode(torch.overrides.TorchFunctionMode):
+    options: Options
+
+
+def options_in_force() -> Options | None:
+    """Where torch.compile has entered `stabilize`, only its mode knows them."""
+    if not torch.compiler.is_compiling() and (options := _options.current()) is not None:
+        return options
+    for place in reversed(range(_internals.function_mode_count())):
+        mode = _internals.function_mode_at(place)
+        if isinstance(mode, StabilizingMode):
+            return mode.options
+    return None
+
+
 class _Conversion(torch.autograd.Function):
     """What the two conversions share. Each takes a tensor and a setting."""
 
@@ -53,6 +70,11 @@ class _Lift(_Conversion):
     @staticmethod
     @unobserved
     def forward(x: Tensor, shift: Tensor | None) -> Stored:
+        if _internals.is_legacy_batched(x):
+            raise TypeError(
+                "vectorize=True and is_grads_batched=True cannot pass from plain results back to "
+                "STensors: leave out to_array() until afterwards, or use torch.func.jacrev"
+            )
         if shift is None:
             return _storage.converted(x.detach(), x.dtype)
         try:

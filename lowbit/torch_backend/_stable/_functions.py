@@ -14,6 +14,7 @@ from typing import Any, Callable, Optional, Union
 import torch
 from torch import Tensor
 
+from lowbit.stable import _options
 from lowbit.stable._numbers import number
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._stable._conversions import as_plain, lifted
@@ -81,8 +82,27 @@ def _grad(
     grad_outputs: Tensors | None = None,
     **kwargs: object,
 ) -> object:
-    grads = func(outputs, inputs, _seeds(outputs, grad_outputs), **kwargs)
+    if kwargs.get("is_grads_batched") and grad_outputs is not None:
+        grads = _row_by_row(func, outputs, inputs, grad_outputs, kwargs)
+    else:
+        grads = func(outputs, inputs, _seeds(outputs, grad_outputs), **kwargs)
+    if not torch.compiler.is_compiling() and _options.current() is not None:
+        return grads
     return tuple(g if isinstance(x, Stored) else as_plain(g) for x, g in zip(inputs, grads))
+
+
+def _row_by_row(
+    func: Function, outputs: Tensors, inputs: object, batches: Any, kwargs: dict[str, object]
+) -> tuple[Tensor | None, ...]:
+    """torch would use its older vmap here, which takes no subclass."""
+    batches = [batches] if isinstance(batches, Tensor) else batches
+    count, rows = len(next(x for x in batches if x is not None)), []
+    for row in range(count):
+        seeds = _seeds(outputs, [None if x is None else x[row] for x in batches])
+        retain = True if row < count - 1 else kwargs.get("retain_graph")
+        options = {**kwargs, "is_grads_batched": False, "retain_graph": retain}
+        rows.append(func(outputs, inputs, seeds, **options))
+    return tuple(None if grads[0] is None else torch.stack(grads) for grads in zip(*rows))
 
 
 def _as_strided(

@@ -16,6 +16,7 @@ from typing import Any, Callable
 import torch
 from torch import Tensor
 
+from lowbit.stable import _options
 from lowbit.stable._numbers import Complex, Number, Real, from_plain, number, rearranged, where
 from lowbit.stable._rules import order, scatters
 from lowbit.torch_backend import _internals
@@ -126,7 +127,10 @@ def write(operator: Operator, target: Tensor, source: Tensor, non_blocking: bool
             f"{operator} writes to a plain tensor, and some values do not fit its {target.dtype}: "
             "make the target an STensor, or write .to_array() to accept inf and 0"
         )
-        target.copy_(_storage.fitted(to_number(source), target.dtype, error))
+        # Multiplied by 0.9 again and again, a subnormal stops falling, and never reaches 0.
+        whole = _options.current() is not None and "batch_norm" not in operator.__name__
+        whole = whole and PRECISION[target.dtype] is not torch.float16
+        target.copy_(_storage.fitted(to_number(source), target.dtype, error, whole))
     else:
         target.copy_(source.to(target.dtype))
     return target

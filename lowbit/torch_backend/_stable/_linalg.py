@@ -15,13 +15,15 @@ from torch import Tensor
 
 from lowbit.stable._numbers import Complex, Number, Real, exponents, where
 from lowbit.stable._portable import ZERO_EXPONENT
-from lowbit.stable._rules import factorisations, products, reductions
+from lowbit.stable._rules import factorisations, matrices, products, reductions
 from lowbit.stable._rules.factorisations import Factorise
 from lowbit.stable._rules.products import Window
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Operator
 from lowbit.torch_backend._stable._pointwise import scaled
-from lowbit.torch_backend._stable._registry import adapts, run_plainly
+from lowbit.torch_backend._stable._registry import adapts, handles, run_plainly
+from lowbit.torch_backend._stable._storage import as_stensor
+from lowbit.torch_backend._state import is_readable
 from lowbit.torch_backend._tensors import TENSORS
 
 aten = torch.ops.aten
@@ -59,12 +61,24 @@ adapts("addbmm.default")(
 )
 
 
+@handles("_trilinear")
+def _trilinear(_: Operator, *args: Any) -> Tensor:
+    """The product of three tensors, each with some axes of size 1 added, summed over some."""
+    rank = args[0].ndim + len(args[3])
+    *missing, summed = ({axis % rank for axis in axes} for axes in args[3:7])
+    axes = [[axis for axis in range(rank) if axis not in gone] for gone in (*missing, summed)]
+    operands = [each for x, own in zip(args, axes[:3]) for each in (as_stensor(x), own)]
+    present = [axis for axis in axes[3] if any(axis in own for own in axes[:3])]
+    found = torch.einsum(*operands, present)
+    return found[tuple(slice(None) if axis in present else None for axis in axes[3])].contiguous()
+
+
 @adapts("trace", lambda x: x.ndim == 2)
 def _trace(x: Number) -> Number:
     return reductions.total(factorisations.diagonal(x), (0,))[0]
 
 
-def _per_axis(values: Sizes, rank: int) -> list[int]:
+def per_axis(values: Sizes, rank: int) -> list[int]:
     return list(values) * (rank if len(values) == 1 else 1)
 
 
@@ -79,7 +93,7 @@ def _convolve(
     x: Number, weight: Number, slide: Sequence[Sizes], transposed: bool, extra: Sizes, groups: int
 ) -> Number:
     sizes = weight.shape[2:]
-    strides, paddings, dilations, extra = (_per_axis(v, len(sizes)) for v in (*slide, extra))
+    strides, paddings, dilations, extra = (per_axis(v, len(sizes)) for v in (*slide, extra))
     if not transposed:
         windows = list(map(Window, sizes, strides, zip(paddings, paddings), dilations))
         return products.convolve(x, weight, windows, groups)
@@ -106,7 +120,7 @@ def _convolution_backward(
 ) -> object:
     *slide, transposed, _, groups, wanted = settings
     sizes, rank = weight.shape[2:], weight.ndim - 2
-    strides, paddings, dilations = (_per_axis(values, rank) for values in slide)
+    strides, paddings, dilations = (per_axis(values, rank) for values in slide)
     results: list[Number | None] = [None] * 3
     if wanted[0]:
         axes = zip(x.shape[2:], sizes, strides, paddings, dilations)
@@ -202,13 +216,16 @@ def _solve(
     return x[..., 0] if vector else x, factors, (pivots + 1).int(), info
 
 
+def _identity(a: Number) -> Real:
+    like = a.real.mantissa
+    return Real(TENSORS, torch.eye(a.shape[-1], dtype=like.dtype, device=like.device))
+
+
 @adapts("linalg_inv_ex", _is_square, empty=False)
 def _inv(a: Number, check_errors: bool = False) -> Results:
     factors, _, order = factorisations.lu(a)
-    like = a.real.mantissa
-    identity = Real(TENSORS, torch.eye(a.shape[-1], dtype=like.dtype, device=like.device))
     info = _info(factors, "linalg.inv_ex", check_errors)
-    return _solved(factors, order, identity, True, False), info
+    return _solved(factors, order, _identity(a), True, False), info
 
 
 @adapts("linalg_lu_solve", _is_square, empty=False)
@@ -227,6 +244,38 @@ def _solve_triangular(
     a, b = _same_batch(a, b) if left else _same_batch(a.transposed, b.transposed)
     x = factorisations.solve_triangular(a, b, upper != left, unitriangular)
     return x if left else x.transposed
+
+
+@adapts("triangular_solve", empty=False)
+def _triangular_solve(
+    b: Number, a: Number, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Results:
+    if not _is_square(a.real.mantissa):
+        return NotImplemented
+    x = _solve_triangular(
+        a.transposed if transpose else a, b, upper != transpose, True, unitriangular
+    )
+    return x, _same_batch(a, b)[0]
+
+
+@adapts("cholesky_solve", empty=False)
+def _cholesky_solve(b: Number, factor: Number, upper: bool = False) -> Number:
+    if not _is_square(factor.real.mantissa):
+        return NotImplemented
+    lower = factor.transposed.conj() if upper else factor
+    return _solve_triangular(lower.transposed.conj(), _solve_triangular(lower, b, False), True)
+
+
+adapts("cholesky_inverse", _is_square, empty=False)(
+    lambda factor, upper=False: _cholesky_solve(_identity(factor), factor, upper)
+)
+
+
+@handles("linalg_lu")
+def _permuted_lu(_: Operator, a: Tensor, pivot: bool = True) -> object:
+    if not pivot or a.numel() == 0:
+        return NotImplemented
+    return aten.lu_unpack(*aten.linalg_lu_factor_ex(a)[:2])
 
 
 @adapts("lu_unpack", _is_matrix, with_operator=True)
@@ -267,3 +316,8 @@ _FACTORISATIONS: dict[str, Callable[..., Results]] = {
 def _factorised(operator: Operator, a: Number, *args: object, **kwargs: object) -> Results:
     rule = _FACTORISATIONS[operator.overloadpacket.__name__]
     return tuple(rule(lambda x: run_plainly(operator, x, *args, **kwargs), a, *args, **kwargs))
+
+
+@adapts("linalg_matrix_exp", _is_square, empty=False)
+def _matrix_exp(a: Number) -> Number:
+    return matrices.matrix_exp(a) if is_readable(a.real.mantissa) else matrices.whole_matrix_exp(a)

@@ -21,8 +21,10 @@ from lowbit.torch_backend._stable import (  # noqa: F401
     _linalg,
     _reductions,
     _shortcuts,
+    _sparse,
     _storage,
     _user_rules,
+    _windows,
 )
 from lowbit.torch_backend._stable._plain import on_plain_floats
 from lowbit.torch_backend._stable._registry import (
@@ -84,6 +86,12 @@ def _ruled(operator: Operator) -> Handler | None:
     return HANDLERS.get(name_of(operator))
 
 
+def _one_by_one(operator: Operator, /, *args: object, **kwargs: object) -> object:
+    """torch's own kernel for any device calls the ordinary operator on each tensor of the lists."""
+    key = torch.DispatchKey.CompositeExplicitAutograd
+    return _internals.keyed_runner_of(operator)(key, *args, **kwargs)
+
+
 @functools.cache
 def _handler(operator: Operator) -> Handler:
     if operator.namespace == "prims":
@@ -95,6 +103,8 @@ def _handler(operator: Operator) -> Handler:
     if found is None and operator.namespace == "aten":
         if torch.Tag.inplace_view in operator.tags:
             return _indexing.view_in_place
+        if name_of(operator).startswith("_foreach_"):
+            return _one_by_one
         if operator.is_view:
             return _indexing.view
         found = _through_pure_form(operator) if written(operator) else None
@@ -107,26 +117,20 @@ def register_rule(op: object, rule: Handler) -> bool:
     return known
 
 
-def _is_for_plain_leaf() -> bool:
-    leaf = getattr(_internals.current_node(), "variable", None)
-    return leaf is not None and not isinstance(leaf, Stored)
-
-
 def _plain(x: object) -> object:
     return _storage.to_plain(to_number(x), x.dtype) if isinstance(x, Stored) else x
 
 
 def dispatch(operator: Operator, args: Args, kwargs: Kwargs) -> Any:
-    if operator in _ACCUMULATING and _is_for_plain_leaf():
+    if operator in _ACCUMULATING and _shortcuts.is_for_plain_leaf():
         # Gradients keep their scale all the way to a leaf, and only there become plain.
         return operator(*map(_plain, args), **kwargs)
-    if operator in _shortcuts.OPERATIONS and len(args) == 2 and not kwargs:
-        operation, ranks = _shortcuts.OPERATIONS[operator]
-        suits = ranks is None or ranks == (args[0].ndim, args[1].ndim)
-        if suits and (result := _shortcuts.shortcut(operation, *args)) is not None:
-            return result
     try:
-        handler = _user_rules.run if _user_rules.applies(operator) else _handler(operator)
+        handler = _handler(operator)
+        if _user_rules.applies(operator):
+            handler = _user_rules.run
+        elif any(map(_sparse.is_sparse, args)) and not is_composite(operator):
+            handler = _sparse.by_rule
         result = handler(operator, *args, **kwargs)
         return on_plain_floats(operator, *args, **kwargs) if result is NotImplemented else result
     except ExponentOverflow:

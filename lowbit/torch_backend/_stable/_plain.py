@@ -36,8 +36,10 @@ _DTYPE_BOUND = str.split(
 _FIND_THEIR_RESULT = ("_cdist_backward", "_pdist_backward")
 # They overwrite all of their first argument.
 DRAWS = str.split("uniform_ normal_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_")
+_CONTINUOUS = ("uniform", "normal", "exponential", "cauchy", "log_normal")
 # These compute nothing that a rule could, so `strict` lets them pass.
-_NEED_NO_RULE = {*DRAWS, "_to_copy", "_assert_tensor_metadata", "is_set_to", "dense_dim"}
+_NEED_NO_RULE = (*DRAWS, "_to_copy", "_assert_tensor_metadata", "is_set_to", "dense_dim")
+_NEED_NO_RULE += ("sparse_dim", "_to_sparse", "_sparse_coo_tensor", "sparse_compressed_tensor")
 
 
 class _Unruled(threading.local):
@@ -58,14 +60,14 @@ def _targets(operator: Operator, args: Args, kwargs: Kwargs) -> list[Tensor]:
 
 
 def _check_strict(operator: Operator, floats: Sequence[Tensor]) -> None:
-    if name_of(operator) in _NEED_NO_RULE or 0 in floats[0].shape:
+    if name_of(operator).startswith(_NEED_NO_RULE) or 0 in floats[0].shape:
         return
     unruled.name, options = str(operator), _options.current()
     if options is not None and options.strict:
         raise refused(str(operator))
 
 
-def _may_have_lost(result: Tensor) -> bool:
+def may_have_lost(result: Tensor) -> bool:
     if not is_readable(result):
         return not result.is_meta
     if result.numel() == 0:
@@ -76,9 +78,13 @@ def _may_have_lost(result: Tensor) -> bool:
 
 def _lost(operator: Operator, operands: Args, result: Tensor) -> Tensor | None:
     """Where the operator has lost a value of `result`, if it may have."""
-    if torch.Tag.nondeterministic_seeded in operator.tags or not _may_have_lost(result):
-        return None
     name, pointwise = name_of(operator).removesuffix("_"), torch.Tag.pointwise in operator.tags
+    if torch.Tag.nondeterministic_seeded in operator.tags:
+        scales = [abs(x) for x in operands if isinstance(x, float) and x]
+        risky = name == "log_normal" or not all(1e-30 < x < 1e30 for x in scales)
+        return (result == 0) | result.isinf() if name in _CONTINUOUS and risky else None
+    if not may_have_lost(result):
+        return None
     tensors = [x for x in _internals.tree_leaves(operands) if isinstance(x, Tensor)]
     tensors = [TENSORS._stored_values(x)[0] for x in tensors]
     if operator.namespace != "aten":
@@ -145,7 +151,10 @@ def on_plain_floats(operator: Operator, /, *args: object, **kwargs: Any) -> obje
     if asked in PRECISION:
         options["dtype"] = widened(asked)
     originals = {id(copies[id(x)]): x for x in targets}
-    before = mapped(lambda x: x.clone() if id(x) in originals else x, operands)
+    keeps = targets and name not in DRAWS
+    before = (
+        mapped(lambda x: x.clone() if id(x) in originals else x, operands) if keeps else operands
+    )
     results = run_plainly(operator, *operands, **options)
     precision = PRECISION[asked] if asked in PRECISION else promoted(floats)
 

@@ -180,6 +180,12 @@ def _scalar(operator: Operator, x: Stored) -> complex:
     return operator(fitted(to_number(x), dtype, error))
 
 
+@handles("native_dropout")
+def _dropout(operator: Operator, x: Stored, *settings: object) -> tuple[Tensor, Tensor]:
+    factors, mask = operator(torch.ones_like(x._mantissa), *settings)
+    return x * factors, mask
+
+
 handles("equal")(lambda _, a, b: a.shape == b.shape and bool(torch.eq(a, b).all()))
 handles("allclose")(lambda _, *args: bool(torch.isclose(*args).all()))
 
@@ -192,7 +198,8 @@ handles("allclose")(lambda _, *args: bool(torch.isclose(*args).all()))
     "mse_loss mse_loss_backward nll_loss_forward nll_loss_backward nll_loss2d_forward "
     "nll_loss2d_backward native_layer_norm native_layer_norm_backward native_group_norm "
     "native_group_norm_backward native_dropout_backward embedding_dense_backward "
-    "unfold_backward linalg_cross addr nansum dist renorm _safe_softmax"
+    "unfold_backward linalg_cross addr nansum dist renorm _safe_softmax im2col col2im mish "
+    "mish_backward soft_margin_loss soft_margin_loss_backward binary_cross_entropy_with_logits"
 )
 def _decomposed(operator: Operator, *args: object, **kwargs: object) -> object:
     """By torch's own definition in terms of simpler operators."""

@@ -25,8 +25,9 @@ from lowbit.stable._api import mixed_frameworks
 from lowbit.stable._numbers import Real, number
 from lowbit.stable._ops import ADD, MATMUL, MULTIPLY
 from lowbit.torch_backend import _internals
+from lowbit.torch_backend._internals import Args
 from lowbit.torch_backend._kernels import threads
-from lowbit.torch_backend._stable._storage import Layout, Stored, from_number, keep_layout
+from lowbit.torch_backend._stable._storage import Layout, Stored, from_number, keep_layout, wrap
 from lowbit.torch_backend._stable_kernels import DTYPES, prepared
 from lowbit.torch_backend._state import PLAIN_TYPES
 from lowbit.torch_backend._tensors import TENSORS
@@ -40,7 +41,7 @@ OPERATIONS = {
 """Each with the ranks that it insists on."""
 
 _SCALARS = (float, int)
-_OPERANDS = (Tensor, *_SCALARS)
+_OPERANDS = (*PLAIN_TYPES, *_SCALARS)
 _default_dtype = torch.get_default_dtype
 
 
@@ -137,6 +138,73 @@ def shortcut(operation: int, a: Any, b: Any) -> Stored | None:
     return made
 
 
+def is_for_plain_leaf() -> bool:
+    """Whether autograd is now adding to the `grad` of a plain tensor."""
+    leaf = getattr(_internals.current_node(), "variable", None)
+    return leaf is not None and not isinstance(leaf, Stored)
+
+
+def _transposed(x: Stored) -> Stored | None:
+    m = x._mantissa
+    if m.dtype not in DTYPES or x._negated or type(m) is not Tensor:
+        return None
+    if _internals.dispatch_mode_count() or torch.is_inference_mode_enabled():
+        return None
+    made = wrap(m.t(), x._exponent.t())
+    made._stable_dims = x._stable_dims
+    return made
+
+
+# By identity, since an operator's hash is a Python function.
+_BY_IDENTITY = {id(operator): entry for operator, entry in OPERATIONS.items()}
+_TRANSPOSE = torch.ops.aten.t.default
+
+
+def dispatched(operator: object, args: Args) -> Stored | None:
+    """The operators that the two passes of a product are made of."""
+    entry = _BY_IDENTITY.get(id(operator))
+    if entry is None:
+        return _transposed(args[0]) if operator is _TRANSPOSE else None
+    (operation, ranks), (a, b) = entry, args
+    if ranks is not None and ranks != (a.ndim, b.ndim):
+        return None
+    return None if operation == ADD and is_for_plain_leaf() else shortcut(operation, a, b)
+
+
+def _needs_autograd(operation: int, a: object, b: object) -> bool:
+    return bool(
+        (_internals.any_requires_grad(a, b) and torch.is_grad_enabled())
+        or _internals.forward_mode_is_on()
+        or _internals.jit_is_tracing()
+        or (operation == MATMUL and _internals.autocast_is_on())
+    )
+
+
+_SIMPLE = {Tensor.add: ADD, Tensor.mul: MULTIPLY, Tensor.matmul: MATMUL}
+_SIMPLE |= {Tensor.__add__: ADD, Tensor.__mul__: MULTIPLY, Tensor.__matmul__: MATMUL}
+_SIMPLE |= {torch.add: ADD, torch.mul: MULTIPLY, torch.matmul: MATMUL}
+
+
+def simply(func: Callable[..., Any], args: Args) -> Tensor | None:
+    """A sum or product of an STensor and a tensor, which needs no help on its way to autograd.
+
+    Subclasses must be switched off.
+    """
+    operation, stensor = _SIMPLE.get(func), Stored._concrete
+    if operation is None or len(args) != 2 or _internals.dispatch_mode_count():
+        return None
+    a, b = args
+    if type(a) is not stensor:
+        if type(b) is not stensor or type(a) not in PLAIN_TYPES:
+            return None
+    elif type(b) is not stensor and type(b) not in PLAIN_TYPES:
+        return None
+    if _needs_autograd(operation, a, b) or _internals.function_mode_is_on():
+        return func(a, b)
+    made = shortcut(operation, a, b)
+    return func(a, b) if made is None else made
+
+
 def operator(operation: int | None, name: str) -> Callable[[Tensor, object], Tensor]:
     """Tensor's method of this name.
 
@@ -156,17 +224,15 @@ def operator(operation: int | None, name: str) -> Callable[[Tensor, object], Ten
         return the_long_way
 
     def method(self: Tensor, other: object) -> Tensor:
-        if (type(other) is type(self) or isinstance(other, _OPERANDS)) and not (
-            (_internals.any_requires_grad(self, other) and torch.is_grad_enabled())
-            or _internals.forward_mode_is_on()
-            or _internals.function_mode_is_on()
-            or _internals.jit_is_tracing()
-            or (operation == MATMUL and _internals.autocast_is_on())
-        ):
-            a, b = (other, self) if reflected else (self, other)
-            made = shortcut(operation, a, b)
-            if made is not None:
-                return made
+        kind = type(other)
+        if (kind is type(self) or kind in _OPERANDS) and not _internals.function_mode_is_on():
+            if not _needs_autograd(operation, self, other):
+                made = shortcut(operation, *(other, self) if reflected else (self, other))
+                if made is not None:
+                    return made
+            elif kind is not int and not _internals.dispatch_mode_count():
+                with _internals.no_subclass_function():
+                    return inherited(self, other)
         return the_long_way(self, other)
 
     return method

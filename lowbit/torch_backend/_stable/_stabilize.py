@@ -2,26 +2,34 @@
 
 Under it, ``x * torch.ones(3)`` gets an STensor copy of `x`, and the ones become an STensor as they
 are made. But ``table[0] = y`` must write to `table` itself, and so must ``table.view(-1).zero_()``.
-Most of this file says which arguments are spared for that reason.
+So each function has a role, which says how it is given its arguments.
 """
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable
 
 import torch
-from torch.overrides import TorchFunctionMode
+from torch import Tensor
 
+from lowbit.stable import _options
+from lowbit.stable._errors import refused
 from lowbit.stable._options import Options
-from lowbit.torch_backend import _internals
+from lowbit.torch_backend import _internals, _state
 from lowbit.torch_backend._internals import Args, Kwargs
-from lowbit.torch_backend._stable._conversions import lifted
-from lowbit.torch_backend._stable._storage import Value, is_float
+from lowbit.torch_backend._stable import _making, _shortcuts, _sparse
+from lowbit.torch_backend._stable._conversions import StabilizingMode, lifted
+from lowbit.torch_backend._stable._later import Later
+from lowbit.torch_backend._stable._plain import DRAWS, unruled
+from lowbit.torch_backend._stable._storage import PRECISION, Stored, Value, float_tensors, is_float
+
+Function = Callable[..., Any]
 
 # A plain tensor from outside the function may be written to, directly or through a view, and its
 # attributes may be asked for. These calls must get the tensor itself, and not a copy.
 _NEED_THE_ORIGINAL = (
-    "__get__ __set__ __delete__ __getitem__ __len__ __iter__ __hash__ __repr__ __format__ "
+    "__get__ __delete__ __getitem__ __len__ __iter__ __hash__ __repr__ __format__ "
     "__deepcopy__ __reduce_ex__ backward grad register_hook retain_grad size dim numel stride "
     "is_contiguous is_complex is_floating_point element_size storage_offset data_ptr numpy item "
     "tolist untyped_storage view view_as reshape flatten unflatten squeeze unsqueeze select narrow "
@@ -29,63 +37,161 @@ _NEED_THE_ORIGINAL = (
     "ravel reshape_as expand expand_as broadcast_to unfold as_strided moveaxis swapdims adjoint "
     "tensor_split hsplit vsplit dsplit real imag view_as_real view_as_complex share_memory_"
 )
-_WRITE_THE_FIRST = "__setitem__ __iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __imod__"
-_SPARED = {
-    **dict.fromkeys(_NEED_THE_ORIGINAL.split(), "all"),
-    **dict.fromkeys(_WRITE_THE_FIRST.split(), "first"),
-    **dict.fromkeys(["batch_norm", "instance_norm"], "rest"),
-    **dict.fromkeys(["tensor", "as_tensor", "asarray", "full", "scalar_tensor"], "literals"),
+# These write to their first argument. The first kind computes nothing from it.
+_CHANGE_THE_FIRST = (
+    "requires_grad_ detach_ resize_ resize_as_ set_ t_ transpose_ swapaxes_ swapdims_ squeeze_ "
+    f"unsqueeze_ as_strided_ rename_ zero_ _foreach_zero_ apply_ map_ map2_ copy_ {' '.join(DRAWS)}"
+)
+_UPDATE_THE_FIRST = "__iadd__ __isub__ __imul__ __itruediv__ __idiv__ __ipow__ __imod__"
+_ROLES = {
+    **dict.fromkeys(_NEED_THE_ORIGINAL.split(), "original"),
+    **dict.fromkeys(_CHANGE_THE_FIRST.split(), "change"),
+    **dict.fromkeys(_UPDATE_THE_FIRST.split(), "update"),
+    **dict.fromkeys(["batch_norm", "instance_norm"], "statistics"),
+    **dict.fromkeys([*_making.LITERALS.split(), "logspace"], "literals"),
+    "__setitem__": "assign",
+    "__set__": "attribute",
 }
 
 
 @_internals.mark_constant
-def _spared(func: object) -> str:
-    """Which of its arguments a function must get as they are."""
+def _role(func: object) -> str:
     name = getattr(func, "__name__", "")
-    return _SPARED.get(name, "first" if name.endswith("_") and not name.endswith("__") else "none")
+    return _ROLES.get(name, "update" if name.endswith("_") and not name.endswith("__") else "pure")
 
 
-def _all_lifted(nest: Value) -> Value:
-    return _internals.tree_map(lifted, nest)
+def _all_lifted(nest: Any) -> Any:
+    if isinstance(nest, Tensor):
+        return lifted(nest)
+    if type(nest) in (list, tuple):  # These two are most, and quicker by hand.
+        return type(nest)([_all_lifted(x) for x in nest])
+    plain = nest is None or type(nest) in (int, float, bool, str)
+    return nest if plain else _internals.tree_map(lifted, nest)
 
 
-def _are_floats(args: Args, kwargs: Kwargs) -> bool:
-    """Whether a tensor is to be made of Python floats, whose range must then be kept."""
-    leaves, dtype = _internals.tree_leaves(args), kwargs.get("dtype")
-    return (
-        (dtype is None or dtype in (torch.float16, torch.bfloat16, torch.float32))
-        and all(type(x) in (int, float) for x in leaves)
-        and any(type(x) is float and x != 0 and not 1e-4 < abs(x) < 1e4 for x in leaves)
-    )
+def _updated(func: Function, args: Args, kwargs: Kwargs) -> object:
+    """A plain target is updated as an STensor, and then takes the values if they fit."""
+    copies = _all_lifted(args[:1])
+    pairs = zip(_internals.tree_leaves(args[:1]), _internals.tree_leaves(copies))
+    changed = [(x, copy) for x, copy in pairs if copy is not x]
+    result = func(*copies, *_all_lifted(args[1:]), **kwargs)
+    for x, copy in changed:
+        x.copy_(copy)
+    return args[0] if changed and result is copies[0] else result
 
 
-class _Lifting(TorchFunctionMode):
+def _set_attribute(func: Any, x: Tensor, value: object) -> object:
+    if func.__self__.__name__ == "data" and isinstance(value, Stored) and not isinstance(x, Stored):
+        value = torch.empty(value.shape, dtype=value.dtype, device=value.device).copy_(value)
+    return func(x, value)
+
+
+def _made(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
+    """From Python's numbers, if they call for an STensor."""
+    if func is not torch.logspace:
+        return _making.from_literals(func, args, kwargs)
+    dtype = func(*args, **kwargs).dtype
+    return _making.logspace(*args, **{**kwargs, "dtype": dtype}) if dtype in PRECISION else None
+
+
+def _computed(func: Function, args: Args, kwargs: Kwargs, role: str) -> Any:
+    """Of a function that writes to nothing."""
+    result = _made(func, args, kwargs) if role == "literals" else None
+    if result is None:
+        operands = _all_lifted(args)
+        result = func(*operands, **kwargs and _all_lifted(kwargs))
+        unchanged = args and result is operands[0] and is_float(result)
+        if unchanged and not kwargs.get("requires_grad"):
+            return args[0]  # As from contiguous() or to(): a write must reach the original.
+    if is_float(result) and not isinstance(result, Stored) and result.layout is torch.strided:
+        tensors = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor)]
+        if tensors and not float_tensors((*args, *kwargs.values())) and _making.computes(func):
+            result = _making.from_integers(func, args, kwargs, result)
+    if kwargs.get("requires_grad"):
+        return lifted(result.detach()).requires_grad_()
+    return _all_lifted(result)
+
+
+def _lifted_call(func: Function, args: Args, kwargs: Kwargs) -> object:
+    role = _role(func)
+    if role == "original":
+        return func(*args, **kwargs)
+    if role == "attribute":
+        return _set_attribute(func, *args)
+    if role == "assign" and is_float(args[0]) and isinstance(args[2], (float, complex)):
+        args = (*args[:2], lifted(args[0].new_ones(())) * args[2])
+    if role in ("change", "assign"):
+        return func(*args[:1], *_all_lifted(args[1:]), **kwargs)
+    if role == "update" or kwargs.get("inplace"):
+        return _updated(func, args, kwargs)
+    if role == "statistics":
+        return func(*_all_lifted(args[:1]), *args[1:], **kwargs)
+    if kwargs.get("max_norm") is not None:  # An embedding, which writes to its weight.
+        return lifted(func(*args, **kwargs))
+    out = kwargs.get("out")
+    if out is None:
+        return _computed(func, args, kwargs, role)
+    if is_float(out) and not float_tensors(args):
+        dtype = {"dtype": kwargs.get("dtype") or out.dtype} if role == "literals" else {}
+        found = _computed(func, args, {**kwargs, **dtype, "out": None}, role)
+        return out.resize_(found.shape).copy_(found)
+    return func(*_all_lifted(args), **kwargs)
+
+
+@_internals.mark_constant
+def _refuse_unruled(refuse: bool) -> bool:
+    """torch.compile calls this as it traces, just as it tries each operator out."""
+    name, unruled.name = unruled.name, ""
+    if refuse and name:
+        raise refused(name)
+    return True
+
+
+class _Lifting(StabilizingMode):
+    def __init__(self, options: Options, later: Later | None) -> None:
+        super().__init__()
+        self.options, self.later = options, later
+
     def __torch_function__(
-        self, func: Callable[..., Any], types: object, args: Args = (), kwargs: Kwargs | None = None
+        self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        spared, kwargs = _spared(func), kwargs or {}
-        if spared == "all":
-            return func(*args, **kwargs)
-        if spared == "first" or kwargs.get("inplace"):
-            return func(*args[:1], *_all_lifted(args[1:]), **kwargs)
-        if spared == "rest":
-            return func(*_all_lifted(args[:1]), *args[1:], **kwargs)
-        if kwargs.get("max_norm") is not None:  # An embedding, which writes to its weight.
-            return lifted(func(*args, **kwargs))
-        if kwargs.get("out") is not None:
-            return func(*_all_lifted(args), **kwargs)
-        if spared == "literals" and _are_floats(args, kwargs):
-            dtype = kwargs.get("dtype") or torch.get_default_dtype()
-            result = lifted(func(*args, **{**kwargs, "dtype": torch.float64})).to(dtype)
-        else:
-            operands = _all_lifted(args)
-            result = func(*operands, **_all_lifted(kwargs))
-            unchanged = is_float(result) and args and is_float(args[0]) and result is operands[0]
-            if unchanged and not kwargs.get("requires_grad"):
-                return args[0]  # As from contiguous() or to(): a write must reach the original.
-        if kwargs.get("requires_grad"):
-            return lifted(result.detach()).requires_grad_()
-        return _all_lifted(result)
+        kwargs = kwargs or {}
+        if torch.compiler.is_compiling():
+            _refuse_unruled(False)
+            result = _lifted_call(func, args, kwargs)
+            _refuse_unruled(self.options.strict)
+            return result
+        if self.later is None:  # torch.compile made the mode, and has left this call to Python.
+            self.later = Later(functools.partial(_enter, self.options))
+        if _options.current() is None:
+            with _options.applied(self.options):
+                return self.__torch_function__(func, types, args, kwargs)
+        hooks = self.later.hooks()
+        with _internals.no_subclass_function():
+            self.later.follow((*args, *kwargs.values()) if kwargs else args)
+            if (
+                hooks is None
+                and not kwargs
+                and (found := _shortcuts.simply(func, args)) is not None
+            ):
+                return found
+            is_sparse = any(map(_sparse.is_sparse, args)) and _role(func) in ("pure", "update")
+        run = functools.partial(_lifted_call, func)
+        if is_sparse:
+            run = functools.partial(_sparse.checked, run, getattr(func, "__name__", ""))
+        if hooks is None:
+            return run(args, kwargs)
+        with hooks:
+            return run(args, kwargs)
+
+
+def _enter(options: Options, fn: Callable[..., Value], /, *args: object, **kwargs: object) -> Value:
+    later = Later(functools.partial(_enter, options))
+    with _options.applied(options), _Lifting(options, later):
+        result = fn(*args, **kwargs)
+    with _internals.no_torch_function():
+        later.follow(_internals.tree_leaves(result))
+    return result
 
 
 def _versioned_copy(x: Value) -> Value:
@@ -96,11 +202,11 @@ def _versioned_copy(x: Value) -> Value:
         return lifted(x)
 
 
-def _write_back(original: torch.Tensor, written: torch.Tensor) -> None:
+def _write_back(original: Tensor, written: Tensor, counted: bool) -> None:
     is_variable = original.is_leaf and original.requires_grad
     try:
-        with torch.set_grad_enabled(torch.is_grad_enabled() and not is_variable):
-            original.copy_(written)
+        with torch.set_grad_enabled(torch.is_grad_enabled() and counted and not is_variable):
+            (original if counted else original.data).copy_(written)
     except OverflowError:
         raise OverflowError(
             "the stabilized function writes to a plain tensor among its arguments, and some values "
@@ -108,16 +214,23 @@ def _write_back(original: torch.Tensor, written: torch.Tensor) -> None:
         ) from None
 
 
+def _differs(original: Tensor, copy: Tensor) -> bool:
+    """A write to `data` counts no version, and so is found by its effect."""
+    with torch.no_grad():
+        return bool(((original != copy) & ~(original.isnan() & copy.isnan())).any())
+
+
 def call(fn: Callable[..., Value], options: Options, /, *args: object, **kwargs: object) -> Value:
     if torch.compiler.is_compiling():  # It cannot tell which arguments were written to.
         args, kwargs = _all_lifted((args, kwargs))
-        with _Lifting():
+        with _Lifting(options, None):
             result = fn(*args, **kwargs)
         return _all_lifted(result)
     copies = {}
     for x in _internals.tree_leaves((args, kwargs)):
         if id(x) not in copies and (copy := _versioned_copy(x)) is not x:
-            copies[id(x)] = x, copy, _internals.write_count(copy)
+            before = x.detach().clone() if options.data == "value" else None
+            copies[id(x)] = x, copy, _internals.write_count(copy), before
 
     def given(nest: object) -> object:
         """A container without plain floats is passed as it is, so `fn` may change it."""
@@ -125,9 +238,12 @@ def call(fn: Callable[..., Value], options: Options, /, *args: object, **kwargs:
             return nest
         return _internals.tree_map(lambda x: copies[id(x)][1] if id(x) in copies else x, nest)
 
-    with _Lifting():
-        result = fn(*map(given, args), **{name: given(x) for name, x in kwargs.items()})
-    for original, copy, version in copies.values():
-        if _internals.write_count(copy) != version and copy.shape == original.shape:
-            _write_back(original, copy)
+    result = _enter(options, fn, *map(given, args), **{k: given(x) for k, x in kwargs.items()})
+    for original, copy, version, before in copies.values():
+        counted = _internals.write_count(copy) != version
+        comparable = (
+            before is not None and _state.is_readable(before) and not _state.is_transformed()
+        )
+        if copy.shape == original.shape and (counted or (comparable and _differs(before, copy))):
+            _write_back(original, copy, counted)
     return _all_lifted(result)

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from lowbit.stable import _api
 from lowbit.stable._numbers import Complex, Number, Real, from_plain
+from lowbit.stable._rules.order import equal
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._state import is_readable
 from lowbit.torch_backend._tensors import TENSORS
@@ -169,11 +170,17 @@ def unfit(x: Number, plain: Tensor, normal: bool = False) -> Tensor:
     return (plain.isinf() & x.mantissa.isfinite()) | (vanished & (x.mantissa != 0))
 
 
-def fitted(x: Number, dtype: torch.dtype, error: Exception) -> Tensor:
-    """As plain floats. If some do not fit it raises `error`, or in traced code makes them NaN."""
+def fitted(x: Number, dtype: torch.dtype, error: Exception, whole: bool = False) -> Tensor:
+    """As plain floats. If some do not fit it raises `error`, or in traced code makes them NaN.
+
+    To fit `whole`, a value must lose no digit by becoming a subnormal.
+    """
     x = as_dtype(x, dtype)
     plain = to_plain(x, dtype)
     lost = unfit(x, plain)
+    if whole:
+        rounded, kept = x.astype(PRECISION[dtype]), from_plain(TENSORS, plain)
+        lost = lost | (unfit(x, plain, normal=True) & ~equal(rounded, kept))
     if not is_readable(plain):
         return torch.where(lost, torch.nan, plain)
     if lost.any():

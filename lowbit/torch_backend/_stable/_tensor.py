@@ -8,6 +8,7 @@ finds its rule. As autograd lies between the two, the backward pass runs on thos
 from __future__ import annotations
 
 import copy
+import functools
 from typing import Any, Callable
 
 import numpy as np
@@ -16,13 +17,20 @@ from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 from torch import dtype as TorchDType
 
-from lowbit.stable import _api, _pickling
+from lowbit.stable import _api, _contractions, _options, _pickling
 from lowbit.stable._errors import unfit_conversion
 from lowbit.stable._ops import ADD, MATMUL, MULTIPLY
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Args, Kwargs, Operator
 from lowbit.torch_backend._stable import _operators, _shortcuts, _storage
-from lowbit.torch_backend._stable._conversions import ToPlain, lift, note_stensors, unobserved
+from lowbit.torch_backend._stable._conversions import (
+    ToPlain,
+    lift,
+    lifted,
+    note_stensors,
+    options_in_force,
+    unobserved,
+)
 from lowbit.torch_backend._stable._functions import SPECIAL, is_big_int, scalars_exact
 from lowbit.torch_backend._stable._storage import Stored, fitted, to_number, to_plain, wrap
 from lowbit.torch_backend._state import is_readable
@@ -45,6 +53,15 @@ def _as_stensor_gradient(gradient: Tensor, bits: Bits, kind: type | None = None)
     So this must be a method of Tensor. None is the answer that torch assumes without one.
     """
     return _storage.as_stensor(gradient) if kind is STensor and not any(bits) else None
+
+
+def _by_the_options(read: Callable[[Stored], Tensor]) -> property:
+    @functools.wraps(read)
+    def getter(self: Stored) -> Tensor:
+        with _options.applied(options_in_force()):
+            return read(self)
+
+    return property(getter)
 
 
 class STensor(Stored):
@@ -79,7 +96,9 @@ class STensor(Stored):
     def __torch_dispatch__(  # type: ignore[override]
         cls, func: Operator, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
-        with _internals.no_subclass_function():
+        with _internals.no_torch_function():
+            if not kwargs and (made := _shortcuts.dispatched(func, args)) is not None:
+                return made
             result = _operators.dispatch(func, args, kwargs or {})
             if type(result) is cls:
                 _storage.keep_layout(result, args)
@@ -145,7 +164,10 @@ class STensor(Stored):
             # torch.tensor([s, ...]) switches subclasses off, and will round these to their dtype.
             error = unfit_conversion("torch.tensor, unlike torch.stack,", str(self.dtype))
             return fitted(self._number(), self.dtype, error).to(wide)
-        return to_plain(to_number(self.detach().cpu()), wide)
+        x = to_number(self.detach().cpu())
+        if _options.current() is None:
+            return to_plain(x, wide)
+        return fitted(x, wide, unfit_conversion("a Python number, inside stabilize,", "float64"))
 
     def _resolved(self) -> Any:
         return self.detach().resolve_conj().resolve_neg()
@@ -166,11 +188,22 @@ class STensor(Stored):
     @property
     def data(self) -> Tensor:
         """The mantissas, unless `stabilize` was told otherwise. For the values see `detach`."""
-        return super().data
+        options = options_in_force()
+        if options is not None and options.data == "value":
+            return self.detach() if torch.compiler.is_compiling() else self._value()
+        with _options.applied(options):
+            return super().data
+
+    @unobserved
+    def _value(self) -> Tensor:
+        return Tensor.data.__get__(self)  # type: ignore[attr-defined]
 
     @data.setter
     @unobserved
     def data(self, value: Tensor) -> None:
+        options = options_in_force()
+        if options is not None and options.data == "value":
+            value = lifted(value)
         if not isinstance(value, STensor):
             raise TypeError(
                 "an STensor's data is only its mantissa: assign an STensor, or use copy_ under "
@@ -181,18 +214,19 @@ class STensor(Stored):
         self._mantissa, self._exponent = new._mantissa, new._exponent
         self._stable_dims, self._negated = value._stable_dims, False
 
-    scale = property(unobserved(vars(_api.STensor)["scale"].fget))
+    scale = _by_the_options(unobserved(vars(_api.STensor)["scale"].fget))
+    exponent = _by_the_options(vars(_api.STensor)["exponent"].fget)
     __str__ = unobserved(_api.STensor.__str__)
     __repr__ = unobserved(_api.STensor.__repr__)  # type: ignore[assignment]
 
     @unobserved
     def item(self) -> Any:
-        """The nearest Python number, which may be inf or 0."""
+        """The nearest Python number, which may be inf or 0, but not inside `stabilize`."""
         return self._widest().item()
 
     @unobserved
     def tolist(self) -> Any:
-        """The nearest Python numbers, which may be inf or 0."""
+        """The nearest Python numbers, which may be inf or 0, but not inside `stabilize`."""
         return self._widest().tolist()
 
     @unobserved
@@ -260,3 +294,5 @@ class STensor(Stored):
 
 Stored._concrete = STensor
 torch.serialization.add_safe_globals([STensor])
+if (_autoray := _contractions.autoray()) is not None:
+    _autoray.register_backend(STensor, "torch")
