@@ -220,6 +220,10 @@ class Backend(ABC):
         """A pure `function` of `arrays`, which become STensors, and then of `settings`."""
         raise NotImplementedError
 
+    def _is_unlimited(self, x: Any) -> bool:
+        """Whether this array, though it looks plain, stands for an STensor inside `stabilize`."""
+        return False
+
     def _on_parts(self) -> AbstractContextManager[object]:
         """For work on plain mantissas, which `stabilize` must not make STensors of in turn."""
         return nullcontext()

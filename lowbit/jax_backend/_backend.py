@@ -3,7 +3,7 @@
 from lowbit.jax_backend._arrays import Arrays
 from lowbit.jax_backend._layers import _training
 from lowbit.jax_backend._overflow import _watcher
-from lowbit.jax_backend._stable import _array
+from lowbit.jax_backend._stable import _array, _calls, _context
 
 
 class JaxBackend(Arrays):
@@ -11,7 +11,9 @@ class JaxBackend(Arrays):
     _claims = staticmethod(_watcher.claims)
     _watcher = staticmethod(_watcher.watcher)
     _lift = staticmethod(_array.lift)
-    _stabilized = staticmethod(lambda fn, _, /, *args, **kwargs: _array.call(fn, *args, **kwargs))
+    _stabilized = staticmethod(_calls.stabilized)
+    _is_unlimited = staticmethod(_context.is_unlimited)
+    _register_rule = staticmethod(_calls.register_rule)
     _on_stensors = staticmethod(_array.operate)
 
 

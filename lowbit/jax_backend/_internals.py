@@ -9,16 +9,19 @@ look for each in a small program that is known to have it.
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 import math
 import operator
 import os
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import jax
 import jax.experimental
+import jax.scipy.linalg
 import jax.scipy.special
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 
@@ -157,9 +160,53 @@ def solver(params: Params) -> tuple[ClosedJaxpr, slice, slice]:
     return jaxpr, slice(start, start + solve), slice(start + solve + transposed, None)
 
 
-def scatter_combines(params: Params) -> bool:
-    """Whether a scatter applies a function, and does not just overwrite."""
-    return _parameter(params, "update_jaxpr") is not None
+def shard_map_of(params: Params) -> tuple[Jaxpr, Callable[..., Any]]:
+    """The jaxpr of a shard_map, and a function that maps any other function in the same way."""
+    names = "mesh", "in_specs", "out_specs", "check_vma"
+    options = {name: _parameter(params, name) for name in names}
+    axes = set(_parameter(params, "newly_manual_axes", "manual_axes"))
+    return _parameter(params, "jaxpr"), functools.partial(jax.shard_map, axis_names=axes, **options)
+
+
+def sparse_function(primitive: Primitive) -> Callable[..., Any]:
+    """What a primitive of `jax.experimental.sparse` computes, written with dense operations."""
+    module = importlib.import_module(f"jax.experimental.sparse.{primitive.name.split('_')[0]}")
+    return _attribute(module, f"_{primitive.name}_impl")
+
+
+def is_reference(aval: object) -> bool:
+    return hasattr(aval, "inner_aval")
+
+
+_REPLACEABLE = [
+    ("canonicalize", "jax._src.dtypes", "canonicalize_value"),
+    ("convert", "jax._src.lax.lax", "_convert_element_type"),
+    ("array", "jax._src.numpy.array_constructors", "array"),
+    ("array", "jax.numpy", "array"),
+    ("expm_fraction", "jax._src.scipy.linalg", "_calc_P_Q"),
+    ("expm_divide", "jax._src.scipy.linalg", "_solve_P_Q"),
+    ("expm_square", "jax._src.scipy.linalg", "_squaring"),
+]
+
+
+@functools.cache
+def replaceable() -> list[tuple[str, dict[Any, Any], object]]:
+    """The functions that round constants, and the steps of `expm`, as far as this JAX has them.
+
+    For each it gives its role, the table in which its callers look it up, and its key there.
+    """
+    folding = importlib.import_module("jax._src.interpreters.partial_eval")
+    places = [("fold", getattr(folding, "const_fold_rules", {}), jax.lax.convert_element_type_p)]
+    places += [
+        (role, getattr(sys.modules.get(m), "__dict__", {}), name) for role, m, name in _REPLACEABLE
+    ]
+    return [(role, table, key) for role, table, key in places if key in table]
+
+
+def scatter_function(params: Params) -> ClosedJaxpr | None:
+    """What a scatter makes of an element and its update, unless it just overwrites."""
+    jaxpr = _parameter(params, "update_jaxpr")
+    return jaxpr and ClosedJaxpr(jaxpr, _parameter(params, "update_consts"))
 
 
 def pool_takes_largest(params: Params) -> bool:

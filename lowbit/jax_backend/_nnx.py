@@ -7,11 +7,14 @@ statistics, back.
 
 from __future__ import annotations
 
+import functools
 import inspect
 import sys
 import types
 from collections.abc import Sequence
 from typing import Any, Callable
+
+import jax
 
 from lowbit.overflow import _nests
 
@@ -26,8 +29,15 @@ def is_object(value: object) -> bool:
     return nnx is not None and isinstance(value, getattr(nnx, "Pytree", None) or nnx.Object)
 
 
+def has_state(value: object) -> bool:
+    return is_object(value) or (module() is not None and isinstance(value, module().Variable))
+
+
 def held_by(fn: Callable[..., Any]) -> dict[str, object]:
     """The objects that `fn` is, is bound to, or names in its code."""
+    if type(fn) is functools.partial:
+        parts = enumerate((fn.func, *fn.args))
+        return {f"part {place}": held for place, part in parts if (held := held_by(part))}
     found = {"self": fn.__self__ if inspect.ismethod(fn) else fn}
     if module() is not None and inspect.isfunction(fn):
         found = _nests.captured(fn)
@@ -38,6 +48,10 @@ def holding(fn: Callable[..., Any], objects: dict[str, Any]) -> Callable[..., An
     """`fn` with other objects in the place of those that it holds."""
     if not objects:
         return fn
+    if type(fn) is functools.partial:
+        parts = enumerate((fn.func, *fn.args))
+        others = [holding(part, objects.get(f"part {place}", {})) for place, part in parts]
+        return functools.partial(*others, **fn.keywords)
     if not inspect.isfunction(fn):
         owner = objects["self"]
         return types.MethodType(fn.__func__, owner) if inspect.ismethod(fn) else owner
@@ -57,6 +71,15 @@ def split(objects: Sequence[object]) -> tuple[object, object]:
 
 def merge(static: object, state: object) -> Sequence[object]:
     return () if static is None else module().merge(static, state)
+
+
+def changed(objects: Sequence[object], before: Sequence[object]) -> object:
+    """The part of their state that has other leaves than those `before`."""
+    if not objects:
+        return None
+    known, state = set(map(id, before)), module().to_flat_state(split(objects)[1])
+    new = [(path, x) for path, x in state if not known.issuperset(map(id, jax.tree.leaves(x)))]
+    return module().from_flat_state(new)
 
 
 def update(objects: Sequence[object], state: object) -> None:

@@ -16,7 +16,7 @@ from lowbit._dispatch import find_backend
 from lowbit._typing import Array, ArrayT
 from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE
-from lowbit.overflow import _nests, _stensors, _survey
+from lowbit.overflow import _stensors, _survey
 
 
 def flush_subnormals(x: ArrayT) -> ArrayT:
@@ -56,7 +56,7 @@ def safe_sum(
     >>> float(safe_sum(np.full(10_000, 25, np.float16)))
     250000.0
     """
-    if _nests.is_stensor(x):
+    if _stensors.is_unlimited(x):
         return _stensors.reduced(_stensors.total, x, _axes(axis, x.ndim), _flag(keepdims))
     reduction = _Reduction(x, axis, keepdims)
     # Scaling drops the smallest terms, so it is kept for where a partial sum could overflow.
@@ -82,7 +82,7 @@ def safe_var(
     90000.0
     """
     correction = as_float("correction", correction)
-    if _nests.is_stensor(x):
+    if _stensors.is_unlimited(x):
         summed = _axes(axis, x.ndim)
         return _stensors.reduced(_stensors.variance, x, summed, _flag(keepdims), correction)
     reduction = _Reduction(x, axis, keepdims)
@@ -111,7 +111,7 @@ def safe_norm(
     >>> print(f"{safe_norm(np.array([3e30, 4e30], np.float32)):.3g}")
     5e+30
     """
-    if _nests.is_stensor(x):
+    if _stensors.is_unlimited(x):
         return _stensors.reduced(_stensors.norm, x, _axes(axis, x.ndim), _flag(keepdims))
     reduction = _Reduction(x, axis, keepdims)
     xp, exponent = reduction.xp, reduction.exponent()

@@ -93,7 +93,7 @@ def tensor_stats(x: Array, fmt: FormatLike | None = None) -> TensorStats:
                 subnormal=1, headroom=-1)
     """
     target = None if fmt is None else _as_format(fmt, "fmt")
-    if _nests.is_stensor(x):
+    if _stensors.is_unlimited(x):
         return TensorStats(*_stensors.stats(x, target, _EXPONENTS))
     backend = find_backend("x", x)
     return backend._staged(_stats)(backend, target, x)

@@ -10,11 +10,13 @@ import math
 from collections.abc import Sequence
 from typing import Any, Callable
 
+from lowbit._dispatch import find_backend
 from lowbit._exact import UNIT, units
 from lowbit._typing import Array
 from lowbit.backend import Backend
 from lowbit.formats import Format
 from lowbit.overflow._limits import least_rounding_past
+from lowbit.overflow._nests import is_stensor
 
 Reduce = Callable[..., Array]
 """Takes the namespace, an array, the axes, and its own settings. It keeps the axes."""
@@ -50,7 +52,14 @@ def _reduced(
     return xp.reshape(found, tuple(shape))
 
 
+def is_unlimited(x: object) -> bool:
+    """Whether it is an STensor, or the array that stands for one while JAX traces."""
+    return is_stensor(x) or find_backend("x", x)._is_unlimited(x)
+
+
 def reduced(reduce: Reduce, x: Any, axes: Sequence[int], keep: bool, *settings: float) -> Any:
+    if not is_stensor(x):
+        return _reduced(x, find_backend("x", x), reduce, axes, keep, *settings)
     return x._backend._on_stensors(
         _reduced, [x], (x._backend, reduce, tuple(axes), keep, *settings)
     )
@@ -73,6 +82,9 @@ def _extremes(sizes: Array, backend: Backend, largest: float) -> tuple[Array, Ar
 
 def stats(x: Any, target: Format | None, bins: dict[str, range]) -> list[Any]:
     """The fields of `TensorStats`."""
+    if not is_stensor(x):
+        fields = stats(find_backend("x", x)._lift(x, None, ()), target, bins)
+        return [each.to_array() if is_stensor(each) else each for each in fields]
     backend = x._backend
     sizes = backend._on_stensors(_flat_sizes, [x.detach()], (backend,))
     largest = 1.0 if target is None else target.max

@@ -23,6 +23,7 @@ from lowbit._typing import Array
 _EXACT = set(
     str.split(
         "fmod remainder rem round nextafter nan_to_num reduce_precision bitcast_convert_type "
+        "pmax pmin lowbit_convert lowbit_quantize lowbit_fake_quantize lowbit_regroup "
         "erfinv erf_inv special_ndtri elu celu hardshrink softshrink hardsigmoid hardswish "
         "hardshrink_backward softshrink_backward hardsigmoid_backward hardswish_backward _to_copy "
         "histc histogram _histogramdd_bin_edges _histogramdd_from_bin_cts _unique _aminmax "

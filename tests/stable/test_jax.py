@@ -65,6 +65,10 @@ FUNCTIONS = {
         windows(x, 0.0, lax.add, base_dilation=(2, 1)),
     ),
     "convolution": convolved,
+    "any reduction": lambda x: lax.stop_gradient(
+        lax.reduce((x, x.T), (1.0, 0.0), lambda a, b: (a[0] * b[0], a[1] + b[1]), [1])
+    ),
+    "any window": lambda x: windows(lax.stop_gradient(x), 1.0, lax.mul, window_dilation=(2, 1)),
     "einsum": lambda x: jnp.einsum(
         "abi,bj,aij->ja", x.reshape(2, 2, 4), x[:2], x[None] * x[:2, None]
     ),

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from jax import lax
 
+from lowbit.jax_backend._stable._expansions import EXPANSIONS
 from lowbit.jax_backend._stable._interpreter import CALLS
 from lowbit.jax_backend._stable._primitives import ADAPTERS
 from lowbit.stable._table import RULES
@@ -82,8 +83,8 @@ def page():
     return TEMPLATE.format(
         rows="\n".join(map(row, sorted(families))),
         torch=paragraph(name.partition(".")[0] for name in HANDLERS),
-        jax=paragraph(n for n in ADAPTERS if n not in RULES or f"{n}_p" in in_jax),
-        calls=paragraph([*CALLS, "cond", "scan", "while", "custom_linear_solve"]),
+        jax=paragraph(n for n in [*ADAPTERS, *EXPANSIONS] if n not in RULES or f"{n}_p" in in_jax),
+        calls=paragraph([*CALLS, "cond", "scan", "shard_map", "while", "custom_linear_solve"]),
     )
 
 

@@ -7,7 +7,7 @@ then runs that jaxpr on their mantissas and exponents, and what comes back is wr
 
 from __future__ import annotations
 
-import contextvars
+import contextlib
 import functools
 import math
 import sys
@@ -24,16 +24,22 @@ from numpy.typing import ArrayLike
 
 from lowbit import _typing
 from lowbit.jax_backend._arrays import ARRAYS
-from lowbit.jax_backend._stable import _boundary, _unlimited
+from lowbit.jax_backend._stable import _boundary, _interpreter, _unlimited
 from lowbit.jax_backend._stable._boundary import SEAL, Part, Parts
-from lowbit.jax_backend._stable._dtypes import PRECISION, DType, is_float, working
-from lowbit.jax_backend._stable._markers import ldexp
+from lowbit.jax_backend._stable._context import in_stabilize, is_stabilized, stabilizing
+from lowbit.jax_backend._stable._dtypes import (
+    PRECISION,
+    DType,
+    is_float,
+    refuse_references,
+    working,
+)
+from lowbit.jax_backend._stable._markers import frexp, ldexp
 from lowbit.stable import _api, _pickling
 from lowbit.stable._errors import unfit_conversion
 from lowbit.stable._numbers import Complex, Number, Real, components, scalar_parts
 from lowbit.stable._portable import FLOAT32, FLOAT64, normalize
 
-_in_stabilize = contextvars.ContextVar("in_stabilize", default=False)
 _is_intact = jax.jit(lambda part: part.is_intact().all())
 _ARITHMETIC_ON_LEAVES = (
     "arithmetic was done on this STensor's leaves, which are not its values: give jax.tree.map "
@@ -111,8 +117,9 @@ class STensor(_api.STensor):
         return self._parts
 
     def _number(self) -> Number:
+        normal = (lambda m, e: frexp(ldexp(m, e))) if is_stabilized() else _normalize
         found = [
-            Real(ARRAYS, *_normalize(jax.lax.stop_gradient(part.mantissa), part.exponent))
+            Real(ARRAYS, *normal(jax.lax.stop_gradient(part.mantissa), part.exponent))
             for part in self._checked_parts()
         ]
         return Complex(*found) if len(found) == 2 else found[0]
@@ -176,7 +183,7 @@ class STensor(_api.STensor):
     @property
     def __jax_array__(self) -> Callable[[], Any]:
         """Lets `jax.numpy` take an STensor that a stabilized function closes over."""
-        if not _in_stabilize.get():
+        if not in_stabilize.get():
             raise AttributeError("__jax_array__")
         return lambda: _boundary.join(self._checked_parts(), self.dtype)
 
@@ -260,7 +267,7 @@ def constant(value: complex, like: STensor) -> STensor:
     return _of_pairs(dtype, (scalar_parts(each, kind) for each in values))
 
 
-def _is_stensor(x: object) -> bool:
+def is_stensor(x: object) -> bool:
     return isinstance(x, STensor)
 
 
@@ -289,20 +296,20 @@ class _Trace(NamedTuple):
     leaves: list[object]  # The static results, with `_DYNAMIC` where each of the jaxpr's goes.
 
 
-def _trace(function: Callable[..., Any], avals: Avals) -> _Trace:
+def _trace(function: Callable[..., Any], avals: Avals, strict: bool = False) -> _Trace:
     layout: list[Any] = []
 
     def flat(*values: jax.Array) -> list[Any]:
-        leaves, tree = jax.tree.flatten(function(*values), is_leaf=_is_stensor)
+        leaves, tree = jax.tree.flatten(function(*values), is_leaf=is_stensor)
         leaves = [x.__jax_array__() if isinstance(x, STensor) else x for x in leaves]
         layout[:] = tree, [_DYNAMIC if isinstance(x, jax.Array) else x for x in leaves]
         return [x for x in leaves if isinstance(x, jax.Array)]
 
-    before = _in_stabilize.set(True)
-    try:
-        program, consts, _ = _unlimited.traced(flat, *avals)
-    finally:
-        _in_stabilize.reset(before)
+    with stabilizing(), jax.disable_jit(False) if strict else contextlib.nullcontext():
+        program, consts, _ = _unlimited.traced(
+            _interpreter.strict(flat) if strict else flat, *avals
+        )
+    refuse_references(program.in_avals)
     return _Trace(program, consts, *layout)
 
 
@@ -322,26 +329,10 @@ def _apply(trace: _Trace, operands: list[Operand], plain: bool) -> Any:
     return jax.tree.unflatten(tree, [next(results) if x is _DYNAMIC else x for x in leaves])
 
 
-def _is_beyond_range(x: object) -> bool:
-    """Whether it is a Python float that JAX would round to inf or 0, or take for 0."""
-    if not isinstance(x, float) or x == 0 or not math.isfinite(x):
-        return False
-    limits = jnp.finfo(jax.dtypes.canonicalize_dtype(float))
-    return not float(limits.tiny) <= abs(x) <= float(limits.max)
-
-
-def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    leaves, tree = jax.tree.flatten((args, kwargs), is_leaf=_is_stensor)
-    leaves = [np.asarray(x) if _is_beyond_range(x) else x for x in leaves]
-    places = [place for place, x in enumerate(leaves) if is_array(x)]
-
-    def function(*values: jax.Array) -> Any:
-        given = dict(zip(places, values))
-        args, kwargs = jax.tree.unflatten(tree, [given.get(*pair) for pair in enumerate(leaves)])
-        return fn(*args, **kwargs)
-
-    operands = [_operand(leaves[place]) for place in places]
-    return _apply(_trace(function, list(map(_aval, operands))), operands, False)
+def run(function: Callable[..., Any], arrays: Sequence[Operand], strict: bool) -> Any:
+    """Traces `function` of `arrays`, and runs that."""
+    operands = [_operand(x) for x in arrays]
+    return _apply(_trace(function, list(map(_aval, operands)), strict), operands, False)
 
 
 def _operand(x: Operand) -> Operand:

@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Union
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Union
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 
-from lowbit.stable._numbers import Complex, Number, Real
+from lowbit.jax_backend import _internals
+from lowbit.jax_backend._arrays import ARRAYS
+from lowbit.stable._numbers import Complex, Number, Real, from_plain
 
 if TYPE_CHECKING:
     from typing_extensions import TypeIs
@@ -34,6 +38,30 @@ def working(dtype: DType) -> DType:
 
 def is_number(x: object) -> TypeIs[Number]:
     return isinstance(x, (Real, Complex))
+
+
+def conformed(x: Any, aval: ShapedArray) -> Value:
+    """With the precision, the kind and the shape that the jaxpr expects."""
+    if not is_float(aval):
+        wrong = isinstance(getattr(x, "dtype", None), np.dtype) and x.dtype != aval.dtype
+        return x.astype(aval.dtype) if wrong else x
+    if not is_number(x):
+        x = from_plain(ARRAYS, jnp.asarray(x))
+    x = Complex(x.real, x.imag) if aval.dtype.kind == "c" else x.real
+    x = x.astype(PRECISION[aval.dtype])
+    return x if x.shape == x.imag.shape == aval.shape else x.broadcast_to(aval.shape)
+
+
+def to_plain(dtype: DType, x: Number) -> jax.Array:
+    return x.plain().astype(dtype)
+
+
+def refuse_references(avals: Iterable[object]) -> None:
+    if any(_internals.is_reference(aval) and is_float(aval) for aval in avals):
+        raise TypeError(
+            "stabilize cannot follow floats into a jax.Ref, which holds no exponents: pass the "
+            "array in, and return its new value"
+        )
 
 
 jax.tree_util.register_pytree_node(

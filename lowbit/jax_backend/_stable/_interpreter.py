@@ -2,7 +2,7 @@
 
 For ``log(sin(x) * exp(x))`` at 1000, `x` becomes a `Real`. `exp`, `mul` and `log` have rules in
 `_primitives`, so 2**1442 passes between them unharmed. `sin` has none: it runs on plain floats,
-which is an error, or NaN in traced code, if its operand does not fit them.
+which `_fallback` checks. A rule may also be a function of ordinary arrays, from `_expansions`.
 """
 
 from __future__ import annotations
@@ -10,74 +10,103 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.core import ShapedArray
-from jax.extend.core import ClosedJaxpr, JaxprEqn, Primitive
+from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 
 from lowbit import _native
 from lowbit.jax_backend import _internals
 from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.jax_backend._internals import Flow, flow_of
-from lowbit.jax_backend._stable._dtypes import PRECISION, DType, Value, is_float, is_number, working
+from lowbit.jax_backend._stable import _fallback
+from lowbit.jax_backend._stable._dtypes import (
+    DType,
+    Value,
+    conformed,
+    is_float,
+    is_number,
+    to_plain,
+    working,
+)
+from lowbit.jax_backend._stable._expansions import USER_RULES, expansion
 from lowbit.jax_backend._stable._primitives import ADAPTERS, ldexp
 from lowbit.jax_backend._walk import Path, Walk, rebuild
-from lowbit.stable._errors import exponent_overflow, no_rule
-from lowbit.stable._numbers import Complex, Number, Real, components, from_plain, number, where
-from lowbit.stable._portable import FLOAT32, FLOAT64, OVERFLOW_EXPONENT
+from lowbit.stable._errors import exponent_overflow, refused
+from lowbit.stable._numbers import Complex, Number, Real, components, number, where
+from lowbit.stable._portable import OVERFLOW_EXPONENT
 
-CALLS = _internals.CALLS | {"custom_vmap_call", "lowbit_unlimited"}
+CALLS = _internals.CALLS | {"composite", "custom_vmap_call", "eval_jaxpr", "lowbit_unlimited"}
+_STRICT = "lowbit_strict"
 
-# Of the primitives that may lack a rule, those that mean the same in any float dtype.
-_POINTWISE = {"sin", "cos", "tan", "asin", "acos", "atan", "atan2", "rem", "logistic"}
-_POINTWISE |= {"sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "exp2", "expm1", "log1p"}
-_POINTWISE |= {"lgamma", "digamma", "polygamma", "zeta", "igamma", "igammac", "igamma_grad_a"}
-_POINTWISE |= {"erf_inv", "bessel_i0e", "bessel_i1e", "regularized_incomplete_beta"}
-_ANY_DTYPE = _POINTWISE | {"fft", "qr", "geqrf", "geqp3", "householder_product", "ormqr", "schur"}
-_ANY_DTYPE |= {"hessenberg", "tridiagonal", "tridiagonal_solve"}
-_ANY_DTYPE |= {"cholesky_update", "symmetric_product"}
+
+class Mode(NamedTuple):
+    eager: bool = False
+    """The arrays are concrete: it runs an equation at a time, and raises errors."""
+    strict: bool = False
+    in_rules: frozenset[Primitive] = frozenset()
+    """Those whose users' rules it is inside of. A rule may call its own primitive."""
+
+    @property
+    def traced(self) -> Mode:
+        return self._replace(eager=False)
+
+
+def strict(function: Callable[..., Any]) -> Callable[..., Any]:
+    """As a jitted function whose name asks for that. JAX's transformations keep the name."""
+
+    def named(*operands: jax.Array) -> Any:
+        return function(*operands)
+
+    named.__name__ = _STRICT
+    return jax.jit(named)
+
+
+def forget_compiled() -> None:
+    _compiled.cache_clear()
+    jax.clear_caches()
 
 
 def evaluate(jaxpr: ClosedJaxpr, *arrays: jax.Array, eager: bool) -> list[jax.Array]:
-    """If `eager`, the arrays are concrete: it runs an equation at a time, and raises errors."""
-
     def plain(x: Number, dtype: DType) -> jax.Array:
         ready = isinstance(x, Real) and x.exponent is None and x.mantissa.dtype == dtype
-        return _staged(eager and not ready, _to_plain, dtype)(x)
+        return _staged(eager and not ready, to_plain, dtype)(x)
 
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        results = _run(jaxpr, *map(_value, arrays, jaxpr.in_avals), eager=eager)
+        results = _run(jaxpr, Mode(eager), *map(_value, arrays, jaxpr.in_avals))
         return [plain(x, a.dtype) if is_number(x) else x for x, a in zip(results, jaxpr.out_avals)]
 
 
-def _run(jaxpr: ClosedJaxpr, *operands: Value, eager: bool = False) -> list[Value]:
+def _run(jaxpr: Jaxpr | ClosedJaxpr, mode: Mode, *operands: Value) -> list[Value]:
     """Integers cannot show that they came from floats that did not fit, so the results do."""
-    walk = _Interpreter(eager)
-    results = walk.run(jaxpr, operands)
-    if not walk.misread:
+    misread: list[jax.Array] = []
+    results = _Interpreter(mode, misread).run(jaxpr, operands)
+    if not misread:
         return results
-    spoiled = functools.reduce(jnp.logical_or, walk.misread)
+    spoiled = functools.reduce(jnp.logical_or, misread)
     return [where(spoiled, math.nan, x) if is_number(x) else x for x in results]
 
 
 class _Interpreter(Walk[Value]):
     calls = CALLS
 
-    def __init__(self, eager: bool) -> None:
-        self.eager = eager
-        self.misread: list[jax.Array] = []
+    def __init__(self, mode: Mode, misread: list[jax.Array]) -> None:
+        self.mode, self.misread = mode, misread
 
     def constant(self, value: Any, aval: Any) -> Value:
         return _value(value, aval)
 
     def call(self, path: Path, operands: list[Any]) -> Sequence[Value]:
         name, avals = _internals.function_name(path[-1]), _avals(path[-1])
-        if name == _internals.SIGNBIT:  # jax.numpy reads the bits, but only the sign's.
-            operands = [Real(ARRAYS, x.mantissa) if type(x) is Real else x for x in operands]
+        if name == _STRICT and not self.mode.strict:
+            return _Interpreter(self.mode._replace(strict=True), self.misread).call(path, operands)
+        # jax.numpy reads the bits, but only the sign's.
+        if name == _internals.SIGNBIT and type(operands[0]) is Real:
+            return [jnp.signbit(operands[0].mantissa)]
         # So do frexp and ldexp. The derivatives of frexp have its name, but not its signature.
         signature = [*map(type, operands)], [*map(is_float, avals)]
         if name in _internals.FREXP and signature == ([Real], [True, False]):
@@ -88,58 +117,76 @@ class _Interpreter(Walk[Value]):
         return super().call(path, operands)
 
     def equation(self, path: Path, operands: list[Any]) -> Sequence[Value]:
-        equation, avals, flow = path[-1], _avals(path[-1]), flow_of(path[-1])
-        name, params, results = equation.primitive.name, equation.params, None
+        equation, mode = path[-1], self.mode
+        primitive, name = equation.primitive, equation.primitive.name
         if name == _internals.CUSTOM_VJP_TANGENT:  # Met only by the probe, which can do without it.
-            return [_conformed(jnp.zeros(a.shape, a.dtype), a) for a in avals]
+            return [conformed(jnp.zeros(a.shape, a.dtype), a) for a in _avals(equation)]
+        takes_floats, excused = any(map(is_number, operands)), primitive in mode.in_rules
+        has_floats = takes_floats or any(map(is_float, _avals(equation)))
+        if primitive in USER_RULES and has_floats and not excused:
+            inside = _Interpreter(mode._replace(in_rules=mode.in_rules | {primitive}), self.misread)
+            return inside.run(_expanded(USER_RULES[primitive], equation), operands)
+        if takes_floats and (rule := expansion(equation)):
+            return self.run(_expanded(rule, equation), operands)
+        results = self._by_own_rule(equation, operands)
+        if results is not None:
+            if mode.eager and _overflowed(results) and not _overflowed(operands):
+                raise exponent_overflow(name)
+            return results
+        if not takes_floats:
+            return _fallback.made(equation, operands)
+        if mode.strict and not (excused or _fallback.only_looks(equation)):
+            raise refused(name)
+        results, misread = _fallback.run(equation, operands, mode.eager)
+        self.misread += misread
+        return results
+
+    def _by_own_rule(self, equation: JaxprEqn, operands: list[Any]) -> list[Value] | None:
+        name, params, mode = equation.primitive.name, equation.params, self.mode
         if name == "cond" and (cases := _internals.branches_by_platform(params)):
             return self._by_platform(cases, operands[1:])
-        if flow and name == "cond" and self.eager:
-            return _run(flow.bodies[int(operands[0])].jaxpr, *operands[1:], eager=True)
-        if flow:
-            results = _staged(self.eager, _control_flow, flow)(*operands)
-        elif name == "custom_linear_solve":
+        if flow := flow_of(equation):
+            if name == "cond" and mode.eager and not mode.strict:
+                return self.run(flow.bodies[int(operands[0])].jaxpr, operands[1:])
+            results, misread = _staged(mode.eager, _control_flow, flow, mode.traced)(*operands)
+            self.misread += misread
+            return results
+        if name == "custom_linear_solve":
             jaxpr, constants, vectors = _internals.solver(params)
-            results = _staged(self.eager, _run, jaxpr)(*operands[constants], *operands[vectors])
-        elif name in ADAPTERS and any(map(is_number, operands)):
-            settings = equation.primitive, tuple(params.items()), avals
-            results = _staged(self.eager, _by_rule, *settings)(*operands)
-        if results is None:
-            return self._on_plain_floats(equation, operands)
-        if self.eager and _overflowed(results) and not _overflowed(operands):
-            raise exponent_overflow(name)
-        return results
+            solve = _staged(mode.eager, _run, jaxpr, mode.traced)
+            return solve(*operands[constants], *operands[vectors])
+        if name == "shard_map":
+            body, mapped = _internals.shard_map_of(params)
+            return list(jax.jit(mapped(lambda *xs: tuple(_run(body, mode.traced, *xs))))(*operands))
+        if name in ADAPTERS and any(map(is_number, operands)):
+            settings = equation.primitive, tuple(params.items()), _avals(equation)
+            return _staged(mode.eager, _by_rule, *settings)(*operands)
+        return None
 
     def _by_platform(self, cases: dict[str, ClosedJaxpr], operands: list[Value]) -> list[Value]:
         """The branch for any platform is the one made of ordinary primitives."""
         if "default" in cases:
-            return _run(cases["default"], *operands, eager=self.eager)
-        branches = {name: lambda *xs, b=b: _normal(_run(b, *xs)) for name, b in cases.items()}
+            return self.run(cases["default"], operands)
+        mode = self.mode.traced
+        branches = {name: lambda *xs, b=b: _normal(_run(b, mode, *xs)) for name, b in cases.items()}
         return lax.platform_dependent(*operands, **branches)
 
-    def _on_plain_floats(self, equation: JaxprEqn, operands: list[Value]) -> list[Value]:
-        """For a primitive without a scale rule."""
-        name = equation.primitive.name
-        wide = name in _ANY_DTYPE and ARRAYS._widest(None) == np.float64
-        if self.eager and name in _ANY_DTYPE and not wide:
-            with _internals.with_float64():
-                return self._on_plain_floats(equation, operands)
-        plain, lost = [], []
-        for x, aval in zip(operands, _avals(equation, inputs=True)):
-            if is_number(x):
-                dtype = np.promote_types(aval.dtype, float) if wide else aval.dtype
-                x, mask = _fitted(x.astype(working(dtype)), dtype, checked=name != "debug_print")
-                if self.eager and mask is not None and mask.any():
-                    raise no_rule(name, dtype.name)
-                lost += [] if self.eager or mask is None else [mask]
-            plain.append(x)
-        results = _internals.bind(equation, plain, equation.params)
-        if not all(map(is_float, results)):
-            self.misread += [mask.any() for mask in lost]
-        for mask in lost:
-            mask = mask if name in _POINTWISE else mask.any()
-            results = [jnp.where(mask, jnp.nan, x) if is_float(x) else x for x in results]
-        return list(map(_conformed, results, _avals(equation)))
+
+def _expanded(rule: Callable[..., Any], equation: JaxprEqn) -> ClosedJaxpr:
+    """The jaxpr of a rule that is written with ordinary operations."""
+    wanted = _avals(equation)
+
+    def function(*operands: jax.Array) -> list[jax.Array]:
+        results = jax.tree.leaves(rule(equation.primitive, *operands, **equation.params))
+        found, shapes = [jnp.shape(x) for x in results], [aval.shape for aval in wanted]
+        if found != shapes:
+            raise TypeError(
+                f"the scale rule of {equation.primitive.name} must give results of the shapes "
+                f"{shapes}, got {found}"
+            )
+        return [jnp.asarray(x, a.dtype) if is_float(a) else x for x, a in zip(results, wanted)]
+
+    return jax.make_jaxpr(function)(*_avals(equation, inputs=True))
 
 
 def _avals(equation: JaxprEqn, inputs: bool = False) -> tuple[Any, ...]:
@@ -167,19 +214,7 @@ def _value(x: Any, aval: Any) -> Value:
         x = number(x if aval.dtype.kind == "c" else x.real, like)
     elif not isinstance(x, jax.Array):
         x = jnp.asarray(x, aval.dtype)
-    return _conformed(x, aval) if is_float(aval) else x
-
-
-def _conformed(x: Any, aval: ShapedArray) -> Value:
-    """With the precision, the kind and the shape that the jaxpr expects."""
-    if not is_float(aval):
-        wrong = isinstance(getattr(x, "dtype", None), np.dtype) and x.dtype != aval.dtype
-        return x.astype(aval.dtype) if wrong else x
-    if not is_number(x):
-        x = from_plain(ARRAYS, jnp.asarray(x))
-    x = Complex(x.real, x.imag) if aval.dtype.kind == "c" else x.real
-    x = x.astype(PRECISION[aval.dtype])
-    return x if x.shape == x.imag.shape == aval.shape else x.broadcast_to(aval.shape)
+    return conformed(x, aval) if is_float(aval) else x
 
 
 def _by_rule(
@@ -193,7 +228,7 @@ def _by_rule(
         return None
     found = adapter(primitive, *operands, **dict(params))
     results = found if isinstance(found, (list, tuple)) else [found]
-    return None if found is NotImplemented else list(map(_conformed, results, avals))
+    return None if found is NotImplemented else list(map(conformed, results, avals))
 
 
 def _normal(values: Sequence[Value]) -> list[Value]:
@@ -201,34 +236,25 @@ def _normal(values: Sequence[Value]) -> list[Value]:
     return [x.normal() if is_number(x) else x for x in values]
 
 
-def _control_flow(flow: Flow, *operands: Value) -> list[Value]:
-    def body(number: int, changing: list[Value], _: None) -> tuple[list[Value], None]:
+def _control_flow(flow: Flow, mode: Mode, *operands: Value) -> tuple[list[Value], list[jax.Array]]:
+    """The results, and a flag if a body may have misread floats, which it tells by a note."""
+    flags: list[jax.Array] = []
+
+    def body(number: int, changing: list[Value], note: Any) -> tuple[list[Value], Any]:
         jaxpr, start, stop = flow.bodies[number]
-        results = _run(jaxpr, *operands[start:stop], *changing)
+        walk = _Interpreter(mode, [])
+        results = walk.run(jaxpr, [*operands[start:stop], *changing])
+        flags.extend(walk.misread)
         joined = flow.carried if flow.name == "scan" else len(results)
-        return [*_normal(results[:joined]), *results[joined:]], None
+        note = functools.reduce(jnp.logical_or, walk.misread, note)
+        return [*_normal(results[:joined]), *results[joined:]], note
 
     ready, carry = list(operands), slice(flow.first, flow.first + flow.carried)
     ready[carry] = _normal(ready[carry])
-    return rebuild(flow, ready, body, None)[0]
+    results, note = rebuild(flow, ready, body, jnp.zeros((), bool))
+    return results, [note] if flags else []
 
 
 def _overflowed(values: Sequence[Value]) -> bool:
     exponents = [part.exponent for x in values if is_number(x) for part in components(x)]
     return any(e is not None and OVERFLOW_EXPONENT in np.asarray(e) for e in exponents)
-
-
-def _to_plain(dtype: DType, x: Number) -> jax.Array:
-    return x.plain().astype(dtype)
-
-
-def _fitted(x: Number, dtype: DType, checked: bool) -> tuple[jax.Array, jax.Array | None]:
-    """As plain floats, with NaN of the same sign for those that do not fit; and where those are."""
-    plain = _to_plain(dtype, x)
-    if not checked or all(part.exponent is None for part in components(x)):
-        return plain, None
-    mask = x.unfit(FLOAT64 if PRECISION[dtype] == np.float64 else FLOAT32)
-    if dtype == np.float16:
-        m = x.real.mantissa
-        mask |= (jnp.isinf(plain) & jnp.isfinite(m)) | ((plain == 0) & (m != 0))
-    return jnp.where(mask, jnp.copysign(jnp.nan, x.real.mantissa).astype(dtype), plain), mask

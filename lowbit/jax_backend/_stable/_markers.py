@@ -2,7 +2,8 @@
 
 They let a program with no limit on its exponents take and give ordinary arrays. The operands of
 each have one shape. ``frexp(ldexp(m, e) ** 2)`` takes 0.75 and 500, and gives 0.5625 and 1000: the
-numbers between them exist only in the interpreter.
+numbers between them exist only in the interpreter. The exponential of a matrix is here too, as its
+rule is no jaxpr that JAX could differentiate.
 """
 
 from __future__ import annotations
@@ -15,12 +16,18 @@ import jax.numpy as jnp
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
+from lowbit.jax_backend._arrays import ARRAYS
+from lowbit.jax_backend._stable._primitives import matrix_exp
+from lowbit.stable._numbers import from_plain
+
 # What an overflowed cotangent stands for: times zero it is zero, and otherwise still too large.
 _HUGE_EXPONENT = 2**27
 
 _ldexp_p = Primitive("lowbit_ldexp")
 _frexp_p = Primitive("lowbit_frexp")
 _channels_p = Primitive("lowbit_channels")
+_expm_p = Primitive("lowbit_expm")
+_expm_slope_p = Primitive("lowbit_expm_slope")
 _frexp_p.multiple_results = _channels_p.multiple_results = True
 
 
@@ -40,6 +47,40 @@ def channels(tangent: jax.Array, first: jax.Array, second: jax.Array) -> list[ja
     has not left the range of plain floats.
     """
     return _channels_p.bind(tangent, first, second)
+
+
+def expm(a: jax.Array) -> jax.Array:
+    return _expm_p.bind(a)
+
+
+def _plain_expm(a: jax.Array) -> jax.Array:
+    """For a constant that a stabilized function has JAX compute while it is traced."""
+    return matrix_exp(None, from_plain(ARRAYS, a)).plain().astype(a.dtype)
+
+
+def _blocks(a: jax.Array, corner: jax.Array) -> jax.Array:
+    return jnp.block([[a, corner], [jnp.zeros_like(a), a]])
+
+
+def _size(x: jax.Array) -> jax.Array:
+    largest = jax.lax.stop_gradient(jnp.abs(x).max((-2, -1), keepdims=True, initial=0))
+    return jnp.where(largest == 0, 1, largest).astype(x.dtype)
+
+
+def expm_slope_by_blocks(a: jax.Array, direction: jax.Array) -> jax.Array:
+    """The derivative along E is the upper right block of the exponential of [[A, E], [0, A]]."""
+    size, n = _size(direction), a.shape[-1]
+    return expm(_blocks(a, direction / size))[..., :n, n:] * size
+
+
+def _expm_curvature(tangent: jax.Array, a: jax.Array, direction: jax.Array) -> jax.Array:
+    size, n = _size(direction), a.shape[-1]
+    moved = _blocks(tangent, jnp.zeros_like(a))
+    return _expm_slope_p.bind(_blocks(a, direction / size), moved)[..., :n, n:] * size
+
+
+def _transpose_expm_slope(cotangent: Any, a: jax.Array, _: object) -> list[Any]:
+    return [None, None if isinstance(cotangent, ad.Zero) else _expm_slope_p.bind(a.mT, cotangent)]
 
 
 def _transpose_ldexp(cotangent: Any, _: object, shift: jax.Array) -> list[Any]:
@@ -84,7 +125,13 @@ _channels_p.def_abstract_eval(lambda x, first, second: [_like(x)] * 2)
 ad.defjvp(_ldexp_p, lambda tangent, x, shift: ldexp(tangent, shift), None)
 ad.primitive_jvps.update({_frexp_p: _frexp_jvp, _channels_p: _channels_jvp})
 ad.primitive_transposes.update({_ldexp_p: _transpose_ldexp, _channels_p: _transpose_channels})
-for _primitive in (_ldexp_p, _frexp_p, _channels_p):
+_expm_p.def_abstract_eval(_like)
+_expm_slope_p.def_abstract_eval(lambda a, direction: _like(a))
+ad.defjvp(_expm_p, lambda tangent, a: _expm_slope_p.bind(a, tangent))
+ad.defjvp(_expm_slope_p, _expm_curvature, lambda tangent, a, _: _expm_slope_p.bind(a, tangent))
+ad.primitive_transposes[_expm_slope_p] = _transpose_expm_slope
+for _primitive in (_ldexp_p, _frexp_p, _channels_p, _expm_p, _expm_slope_p):
     batching.primitive_batchers[_primitive] = functools.partial(_batch, _primitive)
     _primitive.def_impl(_outside)
     mlir.register_lowering(_primitive, _outside)
+mlir.register_lowering(_expm_p, mlir.lower_fun(_plain_expm, multiple_results=False))

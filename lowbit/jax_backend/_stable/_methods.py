@@ -10,7 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from lowbit.jax_backend._stable._array import STensor, call, constant, is_array, operate
+from lowbit.jax_backend._stable._array import STensor, constant, is_array, operate
+from lowbit.jax_backend._stable._calls import call
 
 _TORCH_KEYWORDS = {"dim": "axis", "keepdim": "keepdims"}
 _SCALARS = (int, float, complex)

@@ -18,14 +18,26 @@ import jax.numpy as jnp
 from jax import lax
 from jax.extend.core import Primitive
 
+from lowbit._typing import Shape
 from lowbit.jax_backend import _internals
+from lowbit.jax_backend._internals import Params
 from lowbit.jax_backend._stable._dtypes import PRECISION, DType, Value, is_number
 from lowbit.stable import _numbers
-from lowbit.stable._numbers import Complex, Number, Real, components, concatenate, number, where
+from lowbit.stable._numbers import (
+    Complex,
+    Number,
+    Real,
+    components,
+    concatenate,
+    number,
+    scalar_parts,
+    where,
+)
 from lowbit.stable._rules import (
     arithmetic,
     exponentials,
     factorisations,
+    matrices,
     order,
     products,
     reductions,
@@ -97,19 +109,31 @@ def _convert(primitive: Primitive, x: Number, new_dtype: DType, **params: Any) -
     return primitive.bind(x.real.clamped(-100, 100), new_dtype=new_dtype, **params)
 
 
+@_adapts("reduce_precision", complex=False)
+def _reduce_precision(primitive: Primitive, x: Real, exponent_bits: int, **params: Any) -> Real:
+    """`jax.checkpoint` asks for the range of the dtype, which is no wish to lose anything."""
+    if exponent_bits not in (5, 8, 11):
+        return Real(x.backend, primitive.bind(x.plain(), exponent_bits=exponent_bits, **params))
+    m, e = x.parts()
+    return x.new(primitive.bind(m, exponent_bits=exponent_bits, **params), e)
+
+
+@_adapts("erf_inv", complex=False)
+def _erf_inv(primitive: Primitive, x: Real) -> Real:
+    return exponentials.odd(primitive.bind, x, math.sqrt(math.pi) / 2)
+
+
 @_adapts(
     "broadcast_in_dim reshape squeeze transpose rev slice split unstack stack tile concatenate "
     "dynamic_slice dynamic_update_slice select_n pad sharding_constraint reshard pvary all_gather "
-    "all_to_all"
+    "all_gather_invariant all_to_all layout_constraint"
 )
 def _moved(primitive: Primitive, *operands: Value, fills: bool = False, **params: Any) -> Any:
     """Runs the primitive on the mantissas, and again on the exponents."""
 
     def move(*parts: jax.Array) -> Any:
-        rest, own = iter(parts), params
-        if "fill_value" in params and parts[0].dtype == jnp.int32:
-            own = {**params, "fill_value": 0}
-        return primitive.bind(*(next(rest) if is_number(x) else x for x in operands), **own)
+        rest = iter(parts)
+        return primitive.bind(*(next(rest) if is_number(x) else x for x in operands), **params)
 
     return _numbers.rearranged(move, *filter(is_number, operands), fills=fills)
 
@@ -123,17 +147,21 @@ def _gather(primitive: Primitive, x: Number, indices: jax.Array, **params: Any) 
         return _moved(primitive, x, indices, **params)
     value = params["fill_value"]
     fill = math.nan if value is None else complex(value)
-    parts = [
-        _moved(primitive, part, indices, fills=True, **{**params, "fill_value": filler})
-        for part, filler in zip(components(x), (fill.real, fill.imag))
-    ]
+
+    def gather(array: jax.Array, filler: float) -> jax.Array:
+        return primitive.bind(array, indices, **{**params, "fill_value": filler})
+
+    def filled(part: Real, filler: float) -> Real:
+        if part.exponent is None and abs(math.frexp(filler)[1]) < 100:
+            return Real(part.backend, gather(part.mantissa, filler))
+        m, e = map(gather, part.parts(), scalar_parts(filler, part.kind))
+        return Real(part.backend, m, e)
+
+    parts = list(map(filled, components(x), (fill.real, fill.imag)))
     return Complex(*parts) if isinstance(x, Complex) else parts[0]
 
 
-@_adapts("scatter")
-def _scatter(primitive: Primitive, *operands: Value, **params: Any) -> Any:
-    combines = _internals.scatter_combines(params)
-    return NotImplemented if combines else _moved(primitive, *operands, **params)
+_adapts("scatter")(_moved)
 
 
 def _accumulated(combine: Combine | None, x: Number, places: jax.Array, updates: Number) -> Number:
@@ -144,8 +172,24 @@ def _accumulated(combine: Combine | None, x: Number, places: jax.Array, updates:
     return put(flat, places.reshape(-1), updates.reshape((places.size,)))[:size].reshape(x.shape)
 
 
-def _places(x: Number) -> jax.Array:
-    return jnp.arange(math.prod(x.shape), dtype=jnp.int32).reshape(x.shape)
+def _places(shape: Shape) -> jax.Array:
+    return jnp.arange(math.prod(shape), dtype=jnp.int32).reshape(shape)
+
+
+def scattered_to(shape: Shape, index: jax.Array, updates: Shape, params: Params) -> jax.Array:
+    """The place of each update in the flat operand, or the size of that if it has none."""
+    dims, size = params["dimension_numbers"], math.prod(shape)
+    single = (*dims.inserted_window_dims, *dims.operand_batching_dims)
+    window = iter(updates[axis] for axis in dims.update_window_dims)
+    clips = params["mode"] == lax.GatherScatterMode.CLIP
+    return lax.gather(
+        _places(shape),
+        index,
+        lax.GatherDimensionNumbers(*dims),
+        [1 if axis in single else next(window) for axis in range(len(shape))],
+        mode="clip" if clips else "fill",
+        fill_value=size,
+    )
 
 
 def _scattered(
@@ -153,19 +197,7 @@ def _scattered(
 ) -> Number:
     if 0 in (*x.shape, *updates.shape):
         return x
-    dims = params["dimension_numbers"]
-    single = (*dims.inserted_window_dims, *dims.operand_batching_dims)
-    window = iter(updates.shape[axis] for axis in dims.update_window_dims)
-    clips = params["mode"] == lax.GatherScatterMode.CLIP
-    places = lax.gather(
-        _places(x),
-        index,
-        lax.GatherDimensionNumbers(*dims),
-        [1 if axis in single else next(window) for axis in range(x.ndim)],
-        mode="clip" if clips else "fill",
-        fill_value=math.prod(x.shape),
-    )
-    return _accumulated(combine, x, places, updates)
+    return _accumulated(combine, x, scattered_to(x.shape, index, updates.shape, params), updates)
 
 
 _adapts("scatter-add")(functools.partial(_scattered, None))
@@ -216,7 +248,7 @@ _adapts("cumprod")(functools.partial(_cumulative, reductions.cumprod))
 _adapts("cumlogsumexp", complex=False)(functools.partial(_cumulative, reductions.logcumsumexp))
 
 
-@_adapts("sort top_k cummax cummin reduce_window_max reduce_window_min", complex=False)
+@_adapts("sort top_k approx_top_k cummax cummin reduce_window_max reduce_window_min", complex=False)
 def _ordered(primitive: Primitive, *operands: Value, **params: Any) -> Any:
     """Each float result holds values of the operand in the same place."""
     ranks = [order.ranked([x.real]) if is_number(x) else ([x], None) for x in operands]
@@ -245,7 +277,7 @@ def _winners(x: Real, params: dict[str, Any]) -> jax.Array:
     """The place in `x` of each window's first largest element, or first smallest."""
     windows, size = _windows(params), math.prod(x.shape)
     # The places pass through `patches` as the bits of normal floats.
-    marks = Real(x.backend, lax.bitcast_convert_type(_places(x) + 2**23, jnp.float32))
+    marks = Real(x.backend, lax.bitcast_convert_type(_places(x.shape) + 2**23, jnp.float32))
     found = products.patches(marks, windows).real.mantissa
     bits = lax.bitcast_convert_type(found, jnp.int32)
     places = bits.reshape((*found.shape[: x.ndim], -1)) - 2**23
@@ -287,6 +319,19 @@ def _convolution(_: Primitive, x: Number, weight: Number, **params: Any) -> Any:
     windows = list(map(Window, weight.shape[2:], *(params[name] for name in names)))
     result = products.convolve(x, weight, windows, split * params["feature_group_count"])
     return result.permute([outputs.index(axis) for axis in range(x.ndim)])
+
+
+@_adapts("fft")
+def _fft(primitive: Primitive, x: Number, fft_lengths: Sequence[int], **params: Any) -> Any:
+    if 0 in x.shape:
+        return NotImplemented
+    run = functools.partial(primitive.bind, fft_lengths=fft_lengths, **params)
+    return matrices.linear_map(run, x, tuple(range(x.ndim - len(fft_lengths), x.ndim)))
+
+
+@_adapts("lowbit_expm")
+def matrix_exp(_: object, a: Number) -> Number:
+    return a if 0 in a.shape else matrices.matrix_exp(a)
 
 
 @_adapts("lu")

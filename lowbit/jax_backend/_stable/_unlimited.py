@@ -21,6 +21,7 @@ from lowbit import _native
 from lowbit.jax_backend import _internals
 from lowbit.jax_backend._stable._dtypes import is_float
 from lowbit.jax_backend._stable._interpreter import evaluate
+from lowbit.jax_backend._stable._substitutes import substituted
 
 Arrays = Sequence[jax.Array]
 
@@ -36,7 +37,8 @@ class Program(NamedTuple):
 
 
 def traced(function: Callable[..., Any], *operands: object) -> Program:
-    closed, shapes = jax.make_jaxpr(function, return_shape=True)(*operands)
+    with substituted():  # Differentiation runs users' code too: their custom derivatives.
+        closed, shapes = jax.make_jaxpr(function, return_shape=True)(*operands)
     jaxpr = _internals.with_constants_as_arguments(closed)
     return Program(jaxpr, list(closed.consts), jax.tree.structure(shapes))
 

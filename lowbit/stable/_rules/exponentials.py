@@ -83,7 +83,7 @@ def _plainly(function: Callable[[Any], Array], x: Real) -> Real:
     return Real(x.backend, function(x.plain()))
 
 
-def _odd(function: Callable[[Any], Array], x: Real, slope: float = 1.0) -> Real:
+def odd(function: Callable[[Any], Array], x: Real, slope: float = 1.0) -> Real:
     """For a function that is a straight line near zero."""
     x = x.normal()
     return where(x.exponent < -60, x if slope == 1 else x * slope, _plainly(function, x))
@@ -92,7 +92,7 @@ def _odd(function: Callable[[Any], Array], x: Real, slope: float = 1.0) -> Real:
 @rule("polar")
 def polar(size: Real, turn: Real) -> Complex:
     """The angle is NaN past the range of plain floats, where it has no digits left."""
-    return Complex(size * _plainly(size.xp.cos, turn), size * _odd(size.xp.sin, turn))
+    return Complex(size * _plainly(size.xp.cos, turn), size * odd(size.xp.sin, turn))
 
 
 @rule("exp", complex=True)
@@ -112,7 +112,7 @@ def ldexp(x: Real, power: Real) -> Real:
 
 @rule("expm1")
 def expm1(x: Real) -> Real:
-    return where(x.plain() > 60, exp(x), _odd(x.xp.expm1, x))
+    return where(x.plain() > 60, exp(x), odd(x.xp.expm1, x))
 
 
 _OF_TWO = {"log": _LN2, "log2": Fraction(1), "log10": _LOG10_2}
@@ -142,7 +142,7 @@ log, log2, log10 = (
 @rule("log1p")
 def log1p(x: Real) -> Real:
     x = x.normal()
-    return where(x.exponent > 60, log(x), _odd(x.xp.log1p, x))
+    return where(x.exponent > 60, log(x), odd(x.xp.log1p, x))
 
 
 @rule("logaddexp")
@@ -168,7 +168,7 @@ def xlogy(x: Real, y: Real) -> Real:
 
 @rule("sinh")
 def sinh(x: Real) -> Real:
-    return where(abs(x.plain()) > 40, copysign(exp(abs(x)) * 0.5, x), _odd(x.xp.sinh, x))
+    return where(abs(x.plain()) > 40, copysign(exp(abs(x)) * 0.5, x), odd(x.xp.sinh, x))
 
 
 @rule("cosh")
@@ -179,7 +179,7 @@ def cosh(x: Real) -> Real:
 @rule("asinh")
 def asinh(x: Real) -> Real:
     x = x.normal()
-    return where(x.exponent > 40, copysign(log(abs(x)) + float(_LN2), x), _odd(x.xp.asinh, x))
+    return where(x.exponent > 40, copysign(log(abs(x)) + float(_LN2), x), odd(x.xp.asinh, x))
 
 
 @rule("acosh")
@@ -189,9 +189,9 @@ def acosh(x: Real) -> Real:
 
 
 for _name in ("tanh", "atan", "asin", "atanh"):
-    rule(_name)(lambda x, name=_name: _odd(getattr(x.xp, name), x))
+    rule(_name)(lambda x, name=_name: odd(getattr(x.xp, name), x))
 rule("acos")(lambda x: _plainly(x.xp.acos, x))
-rule("erf")(lambda x: _odd(x.backend._special.erf, x, 2 / math.sqrt(math.pi)))
+rule("erf")(lambda x: odd(x.backend._special.erf, x, 2 / math.sqrt(math.pi)))
 
 
 def _real_power(x: Real, y: Real) -> Real:
