@@ -27,6 +27,7 @@ class Declared(NamedTuple):
         options: Those of `_keys.OPTIONS` that are set.
         ranks: For how many tensor-parallel ranks a fused weight may have been cut up.
         is_own: Whether lowbit wrote it.
+        has_mxfp4: Whether they say that some weights are MXFP4.
     """
 
     model_types: list[str]
@@ -36,6 +37,7 @@ class Declared(NamedTuple):
     options: frozenset[str] = frozenset()
     ranks: int = 1
     is_own: bool = False
+    has_mxfp4: bool = False
 
 
 def find_configs(
@@ -128,6 +130,11 @@ def declared(configs: Configs, config: JsonObject, index: JsonObject) -> Declare
         options=options(configs),
         ranks=1 if is_own else _ranks(config, [index, *configs.values(), config]),
         is_own=is_own,
+        has_mxfp4=any(
+            "mxfp4" in str(each.get(key)).lower()
+            for _, each in settings
+            for key in ("quant_algo", "store_dtype")
+        ),
     )
 
 
@@ -189,7 +196,8 @@ def _ranks(config: JsonObject, places: list[JsonObject]) -> int:
         is_mimo = str(part.get("model_type")).startswith("mimo_v2")
         if is_mimo or part.get("attention_projection_layout") == "fused_qkv":
             counts.append(part.get("num_key_value_heads"))
-    return next((each for each in counts if type(each) is int and each > 1), 1)
+    numbers = (each for each in counts if isinstance(each, (int, float)))
+    return next((int(each) for each in numbers if each > 1 and each % 1 == 0), 1)
 
 
 def check_comfy_formats(tensors: Iterable[Stored], metadata: Mapping[str, str], where: str) -> None:

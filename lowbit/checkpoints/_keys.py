@@ -55,6 +55,7 @@ _WHICH_LAYERS = _any(
 )
 _ACTIVATIONS = _any(
     *("activation_scheme", "activation_scale_ub", "act_per_tensor", "weight_only"),
+    "with_input_scale",
     *("kv_cache_scheme", "kv_cache_quant_algo", "kv_cache_dtype", "kv_cache_quantized_layers"),
     *("kv_cache_schema_version", "kv_cache_deployment_supported"),
     *("total_num_heads", "total_num_kv_heads"),
@@ -65,7 +66,7 @@ _FOR_A_LOADER = _any(
 )
 _REMARKS = _any(
     *("version", "producer", "quant_library", "global_compression_ratio", "transformers_version"),
-    *("comment", "_comment", "description", "note", "notes"),
+    *("comment", "_comment", "description", "note", "notes", "provider", "autoround_version"),
 )
 _MODELOPT: dict[str, Rule] = {
     "quant_algo": _ALGORITHMS,

@@ -129,10 +129,10 @@ def _mx(_: Declared, codes: Stored, scales: Stored) -> Scaling:
     return _packed("mxfp4", E2M1, 32, codes, scales)
 
 
-def _bare_mxfp4(_: Declared, codes: Stored, scales: Stored) -> Scaling:
-    """Bytes with a scale may as well be integers, unless its name or its dtype is MX's."""
-    is_named = scales.name == f"{codes.name}_scale_inv" and scales.dtype == "uint8"
-    if not is_named and scales.dtype != "float8_e8m0fnu":
+def _bare_mxfp4(declared: Declared, codes: Stored, scales: Stored) -> Scaling:
+    """Bytes with a scale may be integers, unless its name, its dtype or a config says MX."""
+    is_named = scales.name == f"{codes.name}_scale_inv" or declared.has_mxfp4
+    if scales.dtype not in (E8M0_SCALES if is_named else ["float8_e8m0fnu"]):
         raise unknown(codes, scales)
     return _packed("mxfp4", E2M1, 32, codes, scales)
 

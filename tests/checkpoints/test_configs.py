@@ -35,6 +35,7 @@ ORDINARY = {
     },
     "autofp8": {"quant_method": "fp8", "ignored_layers": ["lm_head"], "kv_cache_scheme": "static"},
     "minimax": {"quant_method": "mxfp8", "fmt": "float8_e4m3fn", "moe_quant_algo": "NVFP4"},
+    "auto-round": {"quant_method": "compressed-tensors", "provider": "auto-round"},
     "fbgemm": {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0},
     "gpt-oss": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
     "compressed-tensors": {

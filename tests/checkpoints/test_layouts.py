@@ -124,6 +124,11 @@ def layouts():
             {},
             mx_value,
         ),
+        "modelopt mxfp4": (
+            {"weight": packed, "weight_scale": mx},
+            {"quantization_config": {"quant_method": "modelopt", "quant_algo": "W4A16_MXFP4"}},
+            mx_value,
+        ),
         "modelopt swapped": modelopt(swapped, nv, swap_weight_nibbles=True),
         "modelopt not swapped": modelopt(packed, nv, swap_weight_nibbles=False),
         "modelopt swizzled": modelopt(
@@ -266,6 +271,7 @@ UNKNOWN = {
     "no scale": {"fc.weight_packed": PACKED},
     "no global scale": {"fc.weight_packed": PACKED, "fc.weight_scale": np.ones((4, 2), E4M3)},
     "int8": {"fc.weight": np.ones((4, 32), np.int8), "fc.weight_scale": ONE},
+    "bytes that no config explains": {"fc.weight": PACKED, "fc.weight_scale": octets(4, 1)},
     "int4": {"fc.weight_packed": np.ones((4, 4), np.int32), "fc.weight_scale": ONE},
     "gptq": {"fc.qweight": np.ones((4, 4), np.int32), "fc.scales": ONE},
     "bitsandbytes": {"fc.weight": np.ones((4, 32), np.int8), "fc.SCB": ONE},
