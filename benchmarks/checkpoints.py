@@ -32,6 +32,7 @@ CASES = {  # Each target, and its options.
     "mxfp4": [],
     "nvfp4": [],
     "fp8_row, stochastic": ["--rounding", "stochastic"],
+    "mxfp8, with --errors": ["--errors"],
     "fp16": [],
 }
 BACK = ("nvfp4",)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
@@ -12,11 +13,11 @@ from lowbit.quantization import QTensor
 from lowbit.rounding import decode
 
 _SMALL_MODEL = 2**24  # Values. Measuring that many takes less time than starting Python.
-_SAMPLE = 2**15  # Of each slab's million.
+_SAMPLE, _EVERY = 2**15, 8  # Values at the start of a slab; one slab in so many.
 
 
 class Losses:
-    """With neither `is_exact` nor a small model, it measures only the start of each slab."""
+    """With neither `is_exact` nor a small model, it measures only a sample of each tensor."""
 
     def __init__(self, weights: Sequence[Weight], is_exact: bool, is_wanted: bool) -> None:
         self._is_wanted = is_wanted
@@ -24,15 +25,20 @@ class Losses:
         self.is_sampled = is_wanted and is_large and not is_exact
         # The lengths of the error and of the values so far.
         self._norms = {weight.name: (0.0, 0.0) for weight in weights if is_wanted}
+        self._slabs: Counter[str] = Counter()
+
+    def _takes_next(self, name: str) -> bool:
+        self._slabs[name] += 1
+        return self._is_wanted and (not self.is_sampled or self._slabs[name] % _EVERY == 1)
 
     def add_cast(self, name: str, old: Slab, new: Slab) -> None:
-        if self._is_wanted:
+        if self._takes_next(name):
             count = _SAMPLE if self.is_sampled else old.size
             self._add(name, old[:count], _computable(new[:count]))
 
     def add_quantized(self, name: str, old: Slab, new: QTensor[Slab]) -> None:
         """`new` has the values of `old` in some shape, and may have more after them."""
-        if self._is_wanted:
+        if self._takes_next(name):
             if self.is_sampled and old.size > _SAMPLE:
                 new = new[: max(_SAMPLE // math.prod(new.shape[1:]), 1)]
             values = new.dequantize("float32").reshape(-1)[: old.size]
