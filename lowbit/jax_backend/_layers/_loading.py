@@ -24,7 +24,7 @@ from lowbit.checkpoints._checkpoint import Model
 from lowbit.checkpoints._packed import as_stored
 from lowbit.checkpoints._weights import Weight
 from lowbit.formats import FormatLike
-from lowbit.jax_backend._backend import JAX
+from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.jax_backend._layers._choice import variables
 from lowbit.jax_backend._layers._holding import PackedVariable, pack
 from lowbit.jax_backend._layers._quantizing import ready_to_scan
@@ -93,7 +93,7 @@ def load_quantized(
             f"model must be the flax.nnx.Module to fill, got {kind_of(model)}: only in torch can "
             "it be built from a config"
         )
-    wanted = None if dtype is None else _float_name(JAX, dtype)
+    wanted = None if dtype is None else _float_name(ARRAYS, dtype)
     places = list(_places_of(model))
     sources = _sources(Model(source, revision), places)
     found: dict[tuple[str, bool], Any] = {}

@@ -10,7 +10,7 @@ from lowbit import _interrupts
 from lowbit._models._choice import PatternsLike
 from lowbit._models._packing import packed_weights
 from lowbit._typing import Key
-from lowbit.jax_backend._backend import JAX
+from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.jax_backend._layers._choice import chosen
 from lowbit.jax_backend._layers._holding import pack
 from lowbit.quantization import QTensor, Scheme
@@ -40,7 +40,7 @@ def quantize_model(
     """
     layers = chosen(model, skip, include, embeddings=True)
     packed = packed_weights(
-        JAX,
+        ARRAYS,
         layers,
         lambda layer: jnp.asarray(getattr(layer.module, layer.attribute)[...]),
         scheme,
