@@ -25,6 +25,14 @@ from lowbit.overflow._text import counted
 from lowbit.quantization import Scheme
 
 ENGINES = ("transformers", "vllm")
+_SMALL = 64  # With fewer values, the size of the scales is of no account.
+
+
+def _has_tiny_blocks(job: Job) -> bool:
+    """As a convolution's weight of [out, in, 1, 1] has."""
+    if job.scheme is None or job.weight.size < _SMALL:
+        return False
+    return job.entries[1].nbytes > job.entries[0].nbytes
 
 
 class ConversionPlan:
@@ -143,6 +151,11 @@ class ConversionPlan:
             notes.append(
                 f"transformers can't load {self._scheme} rows that are not whole blocks, so "
                 f"{counted(len(names), 'tensor')} won't be quantized: {some(names)}"
+            )
+        if names := self._names(_has_tiny_blocks):
+            notes.append(
+                "blocks run along the last axis, and so hold one element or a few in "
+                f"{tensors_named(names)}; their scales take more room than their codes"
             )
         if names := self._names(lambda job: job.reason and job.weight.is_encoded):
             dtype = _DTYPE_NAMES[fmt._spec] if self._scheme else "float32"

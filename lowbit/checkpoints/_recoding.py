@@ -25,7 +25,8 @@ from lowbit.formats import _BY_DTYPE, Format
 from lowbit.overflow._ops import survey_if_known
 from lowbit.overflow._text import counted
 from lowbit.overflow._watching.measure import Measure, gauge
-from lowbit.quantization import Scheme, quantize
+from lowbit.quantization import Scheme
+from lowbit.quantization._api import quantize_with_peak
 from lowbit.rounding import cast, decode
 
 # With a smaller one, the reciprocal of NVFP4's global scale could overflow float32.
@@ -177,9 +178,10 @@ class Recoder:
         is_finite = True
         for number, slab in enumerate(self.meter.slabs(weight, multiple)):
             values = slab if last is None else np.concatenate([slab, last], dtype=last.dtype)
-            q = quantize(
+            q = quantize_with_peak(  # The plan has given the warnings that `quantize` would.
                 values.reshape(shape),
                 scheme,
+                None,
                 rounding=self.rounding,
                 key=self._key(weight, number),
                 scale_rule=self.scale_rule,

@@ -207,6 +207,12 @@ def test_rows_that_are_not_whole_blocks_are_left_alone_and_named(run):
         run({"a.weight": normal(2, 48), "b.weight": normal(0, 64)}, "mxfp4")
 
 
+@pytest.mark.filterwarnings("error")
+def test_blocks_of_one_element_are_named_once(run):
+    result = run({"conv.weight": normal(8, 8, 1, 1)}, "fp8_row", include="conv")[0]
+    assert "hold one element or a few in 1 tensor: conv.weight" in result.notes[0]
+
+
 def test_a_scale_never_takes_the_place_of_a_tensor(run):
     with pytest.raises(CheckpointError, match="already has w_scale"):
         run({"w": normal(2, 2), "w_scale": normal(2)}, "fp8")
