@@ -100,7 +100,6 @@ _PATHS = {
     "has_bfloat16_units": "torch.cpu:_is_avx512_bf16_supported",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
     "grouped_mm": "torch:_grouped_mm",
-    "add_to_each": "torch:_foreach_add_",
     "enable_cudnn": "torch._C:_set_cudnn_enabled",
     "enable_mkldnn": "torch._C:_set_mkldnn_enabled",
     "extension_path": "torch._C:__file__",

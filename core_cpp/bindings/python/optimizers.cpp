@@ -56,6 +56,9 @@ void run_steps(const std::array<float, sizeof(Rule) / sizeof(float)>& numbers, u
 const Bindings kOptimizersBindings([](py::module_& module) {
   module.def("adam_steps", run_steps<AdamRule>);
   module.def("sgd_steps", run_steps<SgdRule>);
+  module.def("count_steps", [](const std::vector<uintptr_t>& counters) {
+    for (const uintptr_t address : counters) *reinterpret_cast<double*>(address) += 1;
+  });
 });
 
 }  // namespace

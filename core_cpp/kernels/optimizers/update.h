@@ -41,13 +41,25 @@ class Update {
   static __attribute__((noinline, flatten)) void whole_batches(const Update self, const Parameter p,
                                                                size_t at, size_t end,
                                                                uint64_t index) {
-    for (; at < end; at += kBatch, index += kBatch) {
-      RandomBatch random;
-      if constexpr (W::kWidth == 16) random.fill(self.random_, index);
+    RandomBatch randoms[2];
+    if constexpr (W::kWidth == 16) randoms[0].fill(self.random_, index);
+    for (size_t now = 0; at < end; at += kBatch, now ^= 1) {
+      index += kBatch;
+      // The generator's rounds wait for one another, so the next batch's run beside this batch.
+      if (W::kWidth == 16 && at + kBatch < end) self.draw(randoms[now ^ 1], index);
       for (size_t i = 0; i < kBatch; i += kPair) {
-        self.pair(p, at + i, W::kWidth == 16 ? random.bits<U16>(i) : U16{});
+        self.pair(p, at + i, W::kWidth == 16 ? randoms[now].template bits<U16>(i) : U16{});
       }
     }
+  }
+
+  LOWBIT_INLINE void draw(RandomBatch& batch, uint64_t index) const {
+    auto high = random_.start(index, kHighBytes), low = random_.start(index, kLowBytes);
+    random_.advance<0>(high), random_.advance<0>(low);
+    random_.advance<1>(high), random_.advance<1>(low);
+    random_.advance<2>(high), random_.advance<2>(low);
+    random_.advance<3>(high), random_.advance<3>(low);
+    RandomBytes::finish(high, batch.high), RandomBytes::finish(low, batch.low);
   }
 
   LOWBIT_INLINE void pair(const Parameter& p, size_t at, U16 random) const {

@@ -53,7 +53,10 @@ def as_real(x: Tensor) -> Tensor:
 
 def completed(state: State, names: tuple[str, ...], parameter: Tensor) -> State:
     """`state` if it is of the kind that has these `names`, or else a new one that is."""
-    new = {"step": step_tensor(0), **state} if "step" not in state else {**state}
+    step = state.get("step", 0)
+    if not (type(step) is Tensor and step.dtype is torch.float64 and step.is_cpu):
+        step = step_tensor(float(step))  # The core counts in it.
+    new = {**state, "step": step}
     if names == IN_BLOCKS and names[0] not in state:
         new.update(zip(names, _encoded([new.pop(name, None) for name in ADAM], parameter)))
     elif names != IN_BLOCKS and IN_BLOCKS[0] in state:
@@ -65,7 +68,9 @@ def completed(state: State, names: tuple[str, ...], parameter: Tensor) -> State:
             new[name] = _zeros_like(parameter, dtype)
         elif parameter.dtype in NARROW and name in ADAM[1:] and ADAM[2] in (*names, *state):
             new[name] = new[name].to(dtype)  # As it was saved, or before `amsgrad` was changed.
-    is_same = new.keys() == state.keys() and all(new[name] is state[name] for name in names)
+    is_same = new.keys() == state.keys() and all(
+        new[name] is state[name] for name in (*names, "step")
+    )
     return state if is_same else new
 
 

@@ -22,6 +22,11 @@ class KeepsDtypes(torch.optim.Optimizer):
     # A GradScaler then sets `grad_scale` and `found_inf`, and doesn't refuse float16 gradients.
     _step_supports_amp_scaling = True
 
+    def _unscale(self) -> float:
+        """What undoes a GradScaler's scale."""
+        loss_scale = getattr(self, "grad_scale", None)
+        return 1.0 if loss_scale is None else 1 / float(loss_scale)
+
     def _loaded_group(self, saved: State, own: State) -> State:
         raise NotImplementedError
 

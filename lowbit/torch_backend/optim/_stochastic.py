@@ -85,8 +85,7 @@ class Stochastic(KeepsDtypes):
         return bundles
 
     def _step_bundle(self, bundle: list[StandIn], closure: Callable[[], Any] | None) -> object:
-        loss_scale = getattr(self, "grad_scale", None)
-        unscale = 1.0 if loss_scale is None else 1 / float(loss_scale)
+        unscale = self._unscale()
         states: dict[Any, Any] = defaultdict(dict)
         if not self._separable:  # It may keep state that is no parameter's.
             states.update({k: v for k, v in self.state.items() if not isinstance(k, Tensor)})
