@@ -10,6 +10,7 @@ class TorchBackend(Tensors):
     _train = staticmethod(_training.train)
     _claims = staticmethod(_session.claims)
     _watcher = staticmethod(_session.watcher)
+    _drifter = staticmethod(_session.drifter)
     _lift = staticmethod(_conversions.lift)
     _stabilized = staticmethod(_stabilize.call)
     _register_rule = staticmethod(_operators.register_rule)

@@ -144,6 +144,12 @@ def __getattr__(name: str) -> Any:
         raise MissingInternal(_PATHS[name]) from error
 
 
+def look_up(*names: str) -> None:
+    """Now, since torch.compile can't trace a first use."""
+    for name in names:
+        getattr(sys.modules[__name__], name)
+
+
 def _reader(path: str) -> Callable[[object], Any]:
     attribute = path.rpartition(".")[2]
 

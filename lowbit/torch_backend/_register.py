@@ -10,7 +10,7 @@ it goes straight to `_kernels.execute`, since the dispatcher costs more than a s
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Generic
+from typing import Any, Callable, Generic
 
 import torch
 from torch import Tensor
@@ -28,6 +28,17 @@ _OPERATORS: dict[str, list[_Operator[Any]]] = {}
 
 def register(backend: Backend, op: Op[Plan]) -> None:
     _OPERATORS[op.name] = [_Operator(backend, op, signature) for signature in signatures(op)]
+
+
+def reader_of(name: str) -> Callable[[Sequence[object]], tuple[Op[Any], Call[Any]]] | None:
+    """What reads the arguments of the operator that has this name under `torch.ops.lowbit`."""
+    for operators in _OPERATORS.values():
+        for each in operators:
+            if name in (each.signature.name, f"{each.signature.name}_out"):
+                op, read = each.op, each.signature.read
+                count = None if name == each.signature.name else -1
+                return lambda arguments: (op, read(*arguments[:count]))
+    return None
 
 
 def run(

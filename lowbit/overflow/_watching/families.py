@@ -25,7 +25,7 @@ class Family(enum.Enum):
     CLAMP = "clamp clamp_min clamp_max minimum maximum min max fmin fmax relu hardtanh threshold"
     REPLACE = "nan_to_num"
     COMPARE = "lt le gt ge"
-    INSPECT = "eq ne isnan isinf isposinf isneginf is_finite signbit equal allclose"
+    INSPECT = "eq ne isnan isinf isposinf isneginf is_finite signbit equal allclose survey warn"
     SELECT = "where select_n masked_fill"
     CAST = "to copy convert_element_type"
     POINTWISE = (

@@ -136,7 +136,10 @@ def inherited(measure: Measure, op: Operation, name: str = "an input") -> Iterat
         share, detail = measure.over / measure.size, f"{name} does not fit"
         mask = is_sentinel(measure.absmax) and not measure.positive_inf
         found = Finding("overflow", detail, measure.over, share, measure.absmax)
-        yield found._replace(mask=mask, inherited=True)
+        yield found._replace(mask=mask, harmful=not (op.fmt.has_nan or mask), inherited=True)
+    if measure.under and measure.zero == measure.size:
+        found = Finding("underflow", f"{name} is lost to zero", measure.under, 1.0, measure.absmin)
+        yield found._replace(inherited=True, pending=True)
 
 
 def _unexplained(

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections.abc import Iterator
 from typing import cast
 
 import torch
@@ -11,12 +13,14 @@ from lowbit import _native
 from lowbit.formats import _BY_DTYPE, Format
 from lowbit.overflow._ops import compiled, survey
 from lowbit.overflow._watching.measure import Gauge, Measure, gauge
+from lowbit.torch_backend import _internals
 from lowbit.torch_backend._kernels import threads
 from lowbit.torch_backend._tensors import TENSORS
 
 FLOATS = {getattr(torch, name): name for name in _BY_DTYPE if hasattr(torch, name)}
 FLOATS.update({torch.complex32: "float16", torch.complex64: "float32", torch.complex128: "float64"})
 NARROW = {dtype for dtype, name in FLOATS.items() if _BY_DTYPE[name].max < 1e30}
+_PLAIN = torch.Tensor.__torch_dispatch__
 
 
 @functools.lru_cache(maxsize=256)
@@ -42,6 +46,23 @@ def measure(x: torch.Tensor, fmt: Format | None = None) -> Measure:
     return scale.read(cast(torch.Tensor, survey(TENSORS, x, scale.edges)).tolist(), x.numel())
 
 
-def format_of(dtype: torch.dtype, fmt: Format | None = None) -> Format:
-    """That of `dtype`, or `fmt` if it is the narrower in range."""
-    return _compiled(dtype, fmt)[0].fmt
+def format_of(dtype: torch.dtype) -> Format:
+    return _BY_DTYPE[FLOATS[dtype]]
+
+
+def storage_of(x: object) -> torch.UntypedStorage | None:
+    if not isinstance(x, torch.Tensor) or type(x).__torch_dispatch__ is not _PLAIN:
+        return None
+    return x.untyped_storage() if x.layout is torch.strided and _internals.has_storage(x) else None
+
+
+def whole(x: torch.Tensor) -> torch.Tensor:
+    """All of the storage of `x`, as a vector."""
+    return x.new_empty(0).set_(x.untyped_storage())
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """For lowbit's own work in a hook, where the watcher's modes are on."""
+    with _internals.no_dispatch(), _internals.no_torch_function(), torch.no_grad():
+        yield

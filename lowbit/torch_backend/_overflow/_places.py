@@ -14,6 +14,7 @@ import os
 import sys
 import threading
 import weakref
+from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple
 
@@ -23,6 +24,7 @@ from torch.autograd.graph import Node
 import lowbit
 from lowbit.overflow._watching.ledger import Site
 from lowbit.torch_backend import _internals
+from lowbit.torch_backend._overflow._reach import reachable
 
 _OWN = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, lowbit))
 _NODES = 2**17  # How many of the latest autograd nodes keep their place.
@@ -40,6 +42,16 @@ def callers_frame() -> FrameType | None:
     return frame
 
 
+def is_called_by(package: str) -> bool:
+    """Whether code of that package of torch's lies between here and the caller's."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and not _is_callers(frame.f_code.co_filename):
+        if frame.f_globals.get("__name__", "").startswith(package):
+            return True
+        frame = frame.f_back
+    return False
+
+
 class Place(NamedTuple):
     module: str
     file: str
@@ -53,10 +65,25 @@ class Places:
         self._others = weakref.WeakKeyDictionary(_paths_in(None))  # Some are made at each step.
         self._thread = threading.get_ident()
         self._stack = [""]
+        self.roots: Sequence[object] = ()  # The watched function and its arguments.
         self.finished = ""  # The module that gave the latest result.
         self._nodes: list[Place | None] = []
         self._known: dict[Place, Place] = {}
         self._first = self._next = _internals.node_count()
+
+    @property
+    def is_outside_modules(self) -> bool:
+        return len(self._stack) == 1
+
+    def modules(self) -> list[torch.nn.Module]:
+        return [*self._own, *self._others]
+
+    def is_elsewhere(self, module: torch.nn.Module) -> bool:
+        """Whether `module`, which another thread runs, is one that the watched code has to hand."""
+        if module in self._own or module in self._others:
+            return True
+        near = reachable(self.roots, through_functions=True)
+        return any(module in x.modules() for x in near if isinstance(x, torch.nn.Module))
 
     def enter(self, module: torch.nn.Module) -> None:
         path = self._own.get(module)
@@ -75,7 +102,10 @@ class Places:
     def forget_nodes(self) -> None:
         self._nodes = []
 
-    def note_new_nodes(self, wide: bool) -> None:
+    def has_new_nodes(self) -> bool:
+        return bool(_internals.node_count() != self._next)
+
+    def note_new_nodes(self, wide: bool = False) -> None:
         """Autograd makes an operation's node just before the operation gets here."""
         count = _internals.node_count()
         if count == self._next or threading.get_ident() != self._thread:

@@ -7,17 +7,17 @@ A kept module's output stays float32, since it may not fit, and so does what it 
 
 from __future__ import annotations
 
-import contextlib
 import difflib
 import threading
 from collections.abc import Iterable
-from typing import Callable, TypeVar
+from typing import Any, Callable, TypeVar
 
 import torch
 from torch import nn
 
 from lowbit._arguments import kind_of
 from lowbit.torch_backend import _internals
+from lowbit.torch_backend._internals import Args, Kwargs
 
 _Nest = TypeVar("_Nest")
 _HALVES = (torch.float16, torch.bfloat16)
@@ -27,6 +27,10 @@ _state = threading.local()
 
 def inside_kept_module() -> bool:
     return getattr(_state, "kept", False)
+
+
+def is_kept(module: nn.Module) -> bool:
+    return isinstance(vars(module).get("forward"), _InFloat32)
 
 
 def _cast(nest: _Nest, sources: tuple[torch.dtype, ...], dtype: torch.dtype) -> _Nest:
@@ -39,6 +43,13 @@ def _tensors(*nests: object) -> list[torch.Tensor]:
     return [x for x in _internals.tree_leaves(nests) if isinstance(x, torch.Tensor)]
 
 
+def _as_wide_mask(x: object) -> object:
+    """float16's lowest value is no mask beside float32 scores, which may be larger than that."""
+    if not isinstance(x, torch.Tensor) or x.dtype != torch.float16:
+        return x
+    return x.float().masked_fill(x == torch.finfo(x.dtype).min, torch.finfo(torch.float32).min)
+
+
 def _set_forward(module: nn.Module, forward: Callable[..., object] | None) -> None:
     """With None, the module is left with that of its class."""
     module.__dict__.pop("forward", None)
@@ -47,30 +58,49 @@ def _set_forward(module: nn.Module, forward: Callable[..., object] | None) -> No
 
 
 class _Forward:
-    """Stands in for one module's `forward`. Pickled models name these classes."""
+    """Stands in for one module's `forward`. Pickled models name these classes.
+
+    torch.compile must be able to trace all that they do, or it would break the graph there.
+    """
 
     def __init__(self, module: nn.Module) -> None:
-        self.module, self.replaced = module, module.__dict__.get("forward")
+        self.__setstate__({"module": module, "replaced": module.__dict__.get("forward")})
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.module: nn.Module = state["module"]
+        self.replaced: Callable[..., object] | None = state["replaced"]
+        _internals.look_up("tree_map", "tree_leaves", "parameters_of", "buffers_of")
 
     @property
     def __wrapped__(self) -> Callable[..., object]:
         return self.replaced or type(self.module).forward.__get__(self.module)
 
+    def _forward(self, args: Args, kwargs: Kwargs) -> object:
+        if self.replaced is not None:
+            return self.replaced(*args, **kwargs)
+        return type(self.module).forward(self.module, *args, **kwargs)
+
 
 class _InFloat32(_Forward):
     def __call__(self, *args: object, **kwargs: object) -> object:
-        if any(p.dtype in _HALVES for p in self.module.parameters()):
+        if any([p.dtype in _HALVES for p in self.module.parameters()]):  # noqa: C419
             _widen(self.module)  # The model was converted since.
-        devices = {x.device.type for x in _tensors(args, kwargs)}
+        devices = sorted({x.device.type for x in _tensors(args, kwargs)} - {"meta"})
+        kwargs = {name: _as_wide_mask(x) if "mask" in name else x for name, x in kwargs.items()}
+        args, kwargs = _cast((args, kwargs), _HALVES, torch.float32)
+        if torch.compiler.is_compiling():
+            return self._without_autocast(devices, args, kwargs)
         before, _state.kept = inside_kept_module(), True
         try:
-            args, kwargs = _cast((args, kwargs), (*_HALVES, torch.float32), torch.float32)
-            with contextlib.ExitStack() as stack:
-                for device in filter(torch.amp.is_autocast_available, devices):
-                    stack.enter_context(torch.autocast(device, enabled=False))
-                return self.__wrapped__(*args, **kwargs)
+            return self._without_autocast(devices, args, kwargs)
         finally:
             _state.kept = before
+
+    def _without_autocast(self, devices: list[str], args: Args, kwargs: Kwargs) -> object:
+        if not devices:
+            return self._forward(args, kwargs)
+        with torch.autocast(devices[0], enabled=False):
+            return self._without_autocast(devices[1:], args, kwargs)
 
 
 class _TakingFloat32(_Forward):
@@ -78,24 +108,35 @@ class _TakingFloat32(_Forward):
     takes them in float32, and only its output is narrowed."""
 
     def __call__(self, *args: object, **kwargs: object) -> object:
-        own = [p for p in self.module.parameters(recurse=False) if p.dtype in _HALVES]
-        if not own or all(x.dtype != torch.float32 for x in _tensors(args, kwargs)):
-            return self.__wrapped__(*args, **kwargs)
-        if any(p.ndim > 1 for p in own) and not isinstance(self.module, (nn.LayerNorm, nn.RMSNorm)):
-            args, kwargs = _cast((args, kwargs), (torch.float32,), own[0].dtype)
-            return self.__wrapped__(*args, **kwargs)
+        module = self.module
+        own = [p for p in module.parameters(recurse=False) if p.dtype in _HALVES]
+        if not own or torch.float32 not in [x.dtype for x in _tensors(args, kwargs)]:
+            return self._forward(args, kwargs)
+        if max([p.ndim for p in own]) > 1 and not isinstance(module, (nn.LayerNorm, nn.RMSNorm)):
+            return self._forward(*_cast((args, kwargs), (torch.float32,), own[0].dtype))
         # A shallow copy, so that other threads still find the module as it is.
-        twin, buffers = object.__new__(type(self.module)), _internals.buffers_of(self.module)
-        parameters = _internals.parameters_of(self.module)
-        for name, part in vars(self.module).copy().items():
-            widens = part is parameters or part is buffers
-            vars(twin)[name] = _cast(dict(part), _HALVES, torch.float32) if widens else part
-        result = type(twin).forward(twin, *args, **kwargs)
-        for name, buffer in buffers.items():
-            wide = _internals.buffers_of(twin)[name]
-            if twin.training and buffer is not None and wide is not None and wide is not buffer:
-                buffer.data.copy_(wide.data)  # Running statistics.
+        twin = module if torch.compiler.is_compiling() else _shallow_copy(module)
+        parameters, buffers = _internals.parameters_of(twin), _internals.buffers_of(twin)
+        narrow_parameters, narrow_buffers = dict(parameters), dict(buffers)
+        try:
+            parameters.update(_cast(narrow_parameters, _HALVES, torch.float32))
+            buffers.update(_cast(narrow_buffers, _HALVES, torch.float32))
+            result = type(twin).forward(twin, *args, **kwargs)
+            for name, buffer in narrow_buffers.items():
+                if twin.training and buffer is not None and buffer.dtype in _HALVES:
+                    buffer.detach().copy_(buffers[name].detach())  # Running statistics.
+        finally:
+            parameters.update(narrow_parameters)
+            buffers.update(narrow_buffers)
         return _cast(result, (torch.float32,), own[0].dtype)
+
+
+def _shallow_copy(module: nn.Module) -> nn.Module:
+    twin = object.__new__(type(module))
+    tensors = _internals.parameters_of(module), _internals.buffers_of(module)
+    for name, part in vars(module).copy().items():
+        vars(twin)[name] = dict(part) if any(part is each for each in tensors) else part
+    return twin
 
 
 def _widen(module: nn.Module) -> None:
@@ -144,7 +185,7 @@ def keep_in_fp32(model: nn.Module, names: str | Iterable[str]) -> nn.Module:
         computes = not list(module.children()) or isinstance(module, nn.MultiheadAttention)
         if torch.float32 in dtypes and _shares(module, kept):
             _wrap(module, _InFloat32)
-        elif dtypes and computes and not isinstance(vars(module).get("forward"), _InFloat32):
+        elif dtypes and computes and not is_kept(module):
             _wrap(module, _TakingFloat32)
     return model
 

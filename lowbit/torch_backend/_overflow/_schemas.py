@@ -14,16 +14,25 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Callable, NamedTuple
 
 import torch
+from torch import Tensor
 from torch.autograd.graph import Node
 
+from lowbit._op import Call, Op
 from lowbit.overflow._watching.families import F, Family, family_of
+from lowbit.overflow._watching.ledger import Doubt
 from lowbit.overflow._watching.measure import Measure
-from lowbit.torch_backend import _internals
-from lowbit.torch_backend._internals import Args, Kwargs, Operator
+from lowbit.torch_backend import _internals, _register
+from lowbit.torch_backend._internals import Args, Kwargs, MissingInternal, Operator
 
 _RENAMED = {"to_copy": "to", "local_scalar_dense": "item"}
 _OVERWRITING = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random", "exponential"}
 _MEMORY = ("empty", "new_empty", "resize", "set", "record_stream", "pin_memory", "is_", "sym_")
+_UNDECLARED_VIEWS = ("unsafe_view", "unsafe_split", "unsafe_chunk")
+# In training these update their running statistics, and their schemas don't say so.
+_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+_STATISTICS, _TRAINING = ((3, "running_mean"), (4, "running_var")), 5
+# Whole layers, inside which a narrow value may overflow and be hidden.
+_FUSED = ("transformer_encoder_layer_fwd", "native_multi_head_attention")
 Slots = tuple[tuple[int, str], ...]  # The position and the name of some arguments.
 
 
@@ -37,46 +46,71 @@ class Traits(NamedTuple):
     composite: bool = False  # It is made of others. Only inference mode lets those through.
     repeatable: bool = False  # It can be run again, in a wider dtype.
     zipped: bool = False  # It works on lists, one place at a time.
+    draws: bool = False  # It uses a random generator.
+    acts: bool = False  # It prints, or talks to other processes, so must run only once.
+    opaque: bool = False  # It may round many times, and nothing says how.
+    single: bool = False  # Its results after the first are only notes for the backward pass.
+    own: Callable[[Args], tuple[Op[Any], Call[Any]]] | None = None  # If it is one of lowbit's.
+
+
+CAST = Traits("to", F.CAST, torch.clone, reads=((0, "self"),))
 
 
 @functools.cache
 def traits_of(func: Operator) -> Traits:
     if not isinstance(func, _internals.OpOverload):
-        return Traits(func.name(), F.OTHER, func)
+        slots = tuple((position, "") for position in range(4))
+        return Traits(func.name(), F.OTHER, func, slots, repeatable=True, opaque=True)
     schema, tags = _internals.schema_of(func), func.tags
     name = schema.name.partition("::")[2].strip("_")
-    zipped = name.startswith(("foreach_", "fused_adam", "fused_sgd", "amp_foreach"))
+    zipped = name.startswith(("foreach_", "fused_ada", "fused_sgd", "amp_foreach"))
     name = name.removeprefix("foreach_")
     name = _RENAMED.get(name, name)
     family = family_of(name, torch.Tag.pointwise in tags)
     if name in ("max", "min") and schema.overload_name not in ("other", "out"):
         family = F.EXTREME
+    reads, writes = _slots(schema, name)
+    idle = func.is_view or torch.Tag.inplace_view in tags or name.startswith(_UNDECLARED_VIEWS)
+    aten, own = func.namespace == "aten", func.namespace == "lowbit"
+    draws = torch.Tag.nondeterministic_seeded in tags
+    silent = not writes and not any("Tensor" in str(each.type) for each in schema.returns)
+    acts = "c10d" in func.namespace or not (schema.returns or writes) or (silent and not aten)
+    acts |= own and family is F.INSPECT
+    return Traits(
+        name,
+        family,
+        _internals.runner_of(func),
+        reads,
+        writes,
+        computes=not (idle or (aten and name.startswith(_MEMORY)) or "c10d" in func.namespace),
+        composite=aten and _is_composite(func),
+        repeatable=not (own or zipped or draws or acts),
+        zipped=zipped,
+        draws=draws,
+        acts=acts,
+        opaque=name in _FUSED if aten else not (own or acts),
+        single=("ctc_loss" in name or "attention" in name) and "backward" not in name,
+        own=_register.reader_of(schema.name.partition("::")[2]) if own else None,
+    )
+
+
+def _slots(schema: torch.FunctionSchema, name: str) -> tuple[Slots, Slots]:
+    """What it reads, and what it writes."""
     reads, writes = [], []
     for position, argument in enumerate(schema.arguments):
         written = argument.alias_info is not None and argument.alias_info.is_write
         if written:
             writes.append((position, argument.name))
         template = position == 0 and (name.endswith("_like") or name.startswith("new_"))
-        overwritten = written and (argument.is_out or name in _OVERWRITING)
+        is_out = argument.is_out or argument.name == "out"
+        overwritten = written and (is_out or name in _OVERWRITING)
         kind = str(argument.type)
         numeric = "Tensor" in kind or ("number" in kind and not argument.kwarg_only)
         if numeric and not template and not overwritten:
             reads.append((position, argument.name))
     if name == "masked_fill":  # As `where` has them.
         reads = [*reads[1:], reads[0]]
-    idle = func.is_view or torch.Tag.inplace_view in tags or name.startswith(_MEMORY)
-    aten = func.namespace == "aten"
-    return Traits(
-        name,
-        family,
-        _internals.runner_of(func),
-        tuple(reads),
-        tuple(writes),
-        computes=not idle and name != "unsafe_view" and "c10d" not in func.namespace,
-        composite=aten and _is_composite(func),
-        repeatable=aten and not zipped and torch.Tag.nondeterministic_seeded not in tags,
-        zipped=zipped,
-    )
+    return tuple(reads), (*writes, *(_STATISTICS if name in _BATCH_NORMS else ()))
 
 
 def _is_composite(func: Operator) -> bool:
@@ -89,7 +123,7 @@ def _is_composite(func: Operator) -> bool:
 
 def decomposed(func: Operator, args: Args, kwargs: Kwargs) -> object:
     """Runs a composite. Its parts are under autocast, unless autocast has a rule for the whole."""
-    on_gpu = any(isinstance(x, torch.Tensor) and x.is_cuda for x in flat(args))
+    on_gpu = any(isinstance(x, Tensor) and x.is_cuda for x in flat(args))
     key = "AutocastCUDA" if on_gpu else "AutocastCPU"
     ruled = _internals.has_kernel_for(func.name(), key)
     with contextlib.nullcontext() if ruled else torch.overrides.enable_reentrant_dispatch():
@@ -105,16 +139,27 @@ def flat(values: Iterable[object]) -> Iterator[Any]:
             yield value
 
 
+def mapped(function: Callable[[Any], object], value: object) -> Any:
+    """`value`, with `function` applied to all that its lists, tuples and dicts hold."""
+    if type(value) is tuple or type(value) is list:
+        return type(value)([mapped(function, each) for each in value])
+    if type(value) is dict:
+        return {name: mapped(function, each) for name, each in value.items()}
+    return function(value)
+
+
 class Invocation:
     """One call of an operator. What it overwrites is measured, or copied, before it runs."""
+
+    doubt: Doubt | None = None  # In a prediction: its results may not really be narrow.
+    truth: object = None  # In a prediction: the wide run's value of the result in hand.
 
     def __init__(self, traits: Traits, args: Args, kwargs: Kwargs, node: Node | None) -> None:
         self.traits, self.args, self.kwargs = traits, args, kwargs
         self.node = node  # In a backward pass, that whose gradient it is part of.
+        self.name, self.repeatable = traits.name, traits.repeatable
         self.measures: dict[int, Measure] = {}
-        self.copies: dict[int, torch.Tensor] = {}
-        self.repeatable = traits.repeatable
-        self.wide = False
+        self.copies: dict[int, Tensor] = {}
 
     def given(self, slots: Slots) -> list[object]:
         return [self.args[i] if i < len(self.args) else self.kwargs.get(name) for i, name in slots]
@@ -124,30 +169,41 @@ class Invocation:
         """The tensors and numbers that the result in hand comes from."""
         return list(flat(self.given(self.traits.reads)))
 
+    def written(self) -> list[Tensor]:
+        writes = self.traits.writes
+        if self.traits.name in _BATCH_NORMS and not self.args[_TRAINING]:
+            writes = writes[: -len(_STATISTICS)]
+        return list(flat(self.given(writes)))
+
     def results(self, returned: object) -> Iterator[object]:
         """Takes each in hand. One at some place in a list comes from that place in the others."""
-        written = self.given(self.traits.writes)
         if not self.traits.zipped:
-            yield from flat(written if returned is None else [returned])
+            results = list(flat([returned]))
+            yield from results
+            yield from (x for x in self.written() if not any(x is each for each in results))
             return
         read = self.given(self.traits.reads)
-        for listed in written or [returned]:
+        for listed in self.given(self.traits.writes) or [returned]:
             for i, result in enumerate(listed if isinstance(listed, (list, tuple)) else ()):
                 own = (x[i : i + 1] if isinstance(x, (list, tuple)) else x for x in read)
                 self.operands = list(flat(own))
                 yield result
 
-    def widened(self, dtype: torch.dtype, wider: torch.dtype) -> list[torch.Tensor]:
+    def widened(self, dtype: torch.dtype, wider: torch.dtype) -> list[Any]:
         """The results in `wider`, or none if the operator has no such form."""
 
         def widen(value: object) -> object:
-            if isinstance(value, torch.Tensor) and value.is_floating_point():
-                # Always a copy: batch norm writes to its statistics, and does not declare it.
-                return self.copies.get(id(value), value).to(wider, copy=True)
+            if isinstance(value, Tensor) and value.is_floating_point():
+                return self.copies.get(id(value), value).to(wider, copy=bool(self.traits.writes))
+            if isinstance(value, Tensor) and self.traits.writes:
+                return value.clone()
             return wider if value is dtype else value
 
-        tree_map = _internals.tree_map  # If it is missing, that error must get out.
-        with contextlib.suppress(RuntimeError, TypeError):
-            args, kwargs = tree_map(widen, (self.args, self.kwargs))
-            return list(flat([self.traits.run(*args, **kwargs)]))
-        return []
+        args, kwargs = mapped(widen, (self.args, self.kwargs))
+        again = Invocation(self.traits, args, kwargs, self.node)
+        try:
+            return list(again.results(self.traits.run(*args, **kwargs)))
+        except MissingInternal:
+            raise
+        except Exception:  # Another library's operator may refuse in any way.
+            return []

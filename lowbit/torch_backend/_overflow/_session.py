@@ -1,6 +1,6 @@
 """Puts a watcher in place, and takes all of it away again.
 
-The watcher itself belongs to one thread. But torch has module hooks, the compiler's stance and its
+The watcher itself belongs to one thread. But torch has its hooks, the compiler's stance and its
 "a mode is on" flags only for the whole process. So if A and then B start watching, A sets those up,
 B finds them there, and whichever finishes last removes them. A hook serves its thread's watchers.
 """
@@ -11,19 +11,29 @@ import contextlib
 import functools
 import logging
 import re
+import threading
 import warnings
 from collections.abc import Iterator
+from types import ModuleType
 from typing import TYPE_CHECKING, Callable, TypeVar
 
 import torch
 from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
+from torch.optim import Optimizer
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
+from lowbit._arguments import kind_of
 from lowbit._interrupts import held
 from lowbit.formats import Format, FormatLike
+from lowbit.overflow._drifting.report import DriftReport
 from lowbit.overflow._watch import checked_fits
-from lowbit.overflow._watching.ledger import Ledger
+from lowbit.overflow._watching.ledger import NOWHERE, Ledger
 from lowbit.overflow._watching.report import Report
 from lowbit.torch_backend import _internals
+from lowbit.torch_backend._overflow import _threads
 from lowbit.torch_backend._overflow._precision import check_model
 from lowbit.torch_backend._switches import shared, switched
 
@@ -31,9 +41,10 @@ if TYPE_CHECKING:
     from lowbit.torch_backend._overflow._watcher import Watcher
 
 Result = TypeVar("Result")
-_REPAIR = " (lowbit.torch_backend.keep_in_fp32, or repair to find all such modules)"
+REPAIR = " (lowbit.torch_backend.keep_in_fp32, or repair to find all such modules)"
 _NO_HOOK_WARNING = ("ignore", re.compile(".* when there are global hooks"), UserWarning, None, 0)
 _eager_stance = shared(lambda: torch.compiler.set_stance("force_eager"))
+_active: dict[int, Watcher] = {}  # Those of all threads, by id.
 
 
 def claims(value: object) -> bool:
@@ -41,100 +52,156 @@ def claims(value: object) -> bool:
 
 
 @functools.cache
-def _watcher_class() -> type[Watcher]:
-    with held():  # It builds on a private class of torch's, which only watching may depend on.
-        from lowbit.torch_backend._overflow._watcher import Watcher
-    return Watcher
+def modes() -> ModuleType:
+    with held():  # They build on a private class of torch's, which only watching may depend on.
+        from lowbit.torch_backend._overflow import _modes
+    return _modes
+
+
+def _watchers() -> list[Watcher]:
+    """This thread's, which its backward pass inherits."""
+    return [mode for mode in _internals.dispatch_modes() if id(mode) in _active]
 
 
 def _before_module(module: torch.nn.Module, args: object) -> None:
-    for mode in _internals.dispatch_modes():  # This thread's, which its backward pass inherits.
-        if isinstance(mode, _watcher_class()):
-            mode.places.enter(module)
+    watchers = _watchers()
+    for mode in watchers:
+        mode.entering(module)
+    if not watchers and threading.current_thread() is not threading.main_thread():
+        for mode in list(_active.values()):
+            if mode.places.is_elsewhere(module):
+                mode.ledger.doubt(NOWHERE, _threads.REASON)
 
 
 def _after_module(module: torch.nn.Module, args: object, output: object) -> None:
-    for mode in _internals.dispatch_modes():
-        if isinstance(mode, _watcher_class()):
-            mode.places.leave()
-            if module is mode.judged:
-                mode.condemn_results(output)
+    for mode in _watchers():
+        mode.leaving(module, output)
+
+
+def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    for mode in _watchers():
+        mode.before_step(optimizer)
+
+
+def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+    for mode in _watchers():
+        mode.after_step(optimizer)
+
+
+def _handed_over(method: str, work: list[object]) -> None:
+    for mode in _watchers():
+        if _threads.holds_work(*work):
+            mode.ledger.doubt(mode.places.site(method, None), _threads.REASON)
 
 
 @shared
 @contextlib.contextmanager
 def _hooks_and_flags() -> Iterator[None]:
-    push, pop = _internals.push_mode, _internals.pop_mode
-    with contextlib.ExitStack() as undo:
-        # A mode raises the flags as it is entered. This one then waits off the stack until the end.
-        undo.enter_context(_internals.TorchDispatchMode())
-        undo.callback(push, pop())
-        # On the model itself, hooks would be copied and saved with it.
-        undo.enter_context(register_module_forward_pre_hook(_before_module))
-        undo.enter_context(register_module_forward_hook(_after_module, always_call=True))
+    push, pop, flags = _internals.push_mode, _internals.pop_mode, _internals.TorchDispatchMode()
+    filters = warnings.filters
+    # On the model itself, hooks would be copied and saved with it.
+    with flags, register_module_forward_pre_hook(_before_module), _threads.handovers(_handed_over):
+        pop()  # A mode raises the flags as it is entered. This one then waits off the stack.
+        handles = [
+            register_module_forward_hook(_after_module, always_call=True),
+            register_optimizer_step_pre_hook(_before_step),
+            register_optimizer_step_post_hook(_after_step),
+        ]
         # `catch_warnings` would also take back the filters that others add meanwhile.
-        filters = warnings.filters
         filters.insert(0, _NO_HOOK_WARNING)  # type: ignore[attr-defined]
-        undo.callback(lambda: _NO_HOOK_WARNING in filters and filters.remove(_NO_HOOK_WARNING))  # type: ignore[attr-defined]
-        yield
-
-
-@contextlib.contextmanager
-def _pushed(mode: Watcher) -> Iterator[None]:
-    modes = _internals.dispatch_modes  # If it is missing, nothing must have been pushed yet.
-    with mode.prediction or contextlib.nullcontext():
-        _internals.push_mode(mode)
         try:
             yield
         finally:
-            while mode in modes():  # It enters itself again, and Ctrl-C may cut that short.
-                _internals.pop_mode()
+            if _NO_HOOK_WARNING in filters:
+                filters.remove(_NO_HOOK_WARNING)  # type: ignore[attr-defined]
+            for handle in handles:
+                handle.remove()
+            push(flags)
 
 
-@contextlib.contextmanager
-def session(model: torch.nn.Module | None, fits: Format | None, judge: bool) -> Iterator[Watcher]:
-    """With `judge`, the model's outputs count as results, and in the end whatever nothing used."""
-    mode = _watcher_class()(Ledger(fits, _REPAIR), model, judge)
+class _Pushed:
+    def __init__(self, mode: Watcher) -> None:
+        self._mode = mode
+        self._modes = _internals.dispatch_modes  # If it is missing, nothing must be pushed yet.
+
+    def __enter__(self) -> None:
+        _internals.push_mode(self._mode)
+        _active[id(self._mode)] = self._mode
+
+    def __exit__(self, *exception: object) -> None:
+        while self._mode in self._modes():  # It enters itself again, and Ctrl-C may cut that short.
+            _internals.pop_mode()
+        del _active[id(self._mode)]
+        self._mode.places.forget_nodes()
+
+
+def session(mode: Watcher) -> contextlib.AbstractContextManager[None]:
     # A compiled kernel would hide its operations.
-    stance = _eager_stance() if _internals.compiler_is_loaded() else contextlib.nullcontext()
-    try:
-        with switched(stance, _hooks_and_flags(), _pushed(mode)):
-            yield mode
-    finally:
-        mode.places.forget_nodes()
-        if judge:
-            mode.taints.condemn_unused(dropped_too=True)
+    stance = [_eager_stance()] if _internals.compiler_is_loaded() else []
+    return switched(*stance, _hooks_and_flags(), *mode.calls, _Pushed(mode))
+
+
+def _watcher_for(model: torch.nn.Module | None, fits: Format | None) -> Watcher:
+    ledger = Ledger(fits, REPAIR)
+    mode: Watcher
+    mode = (
+        modes().Watcher(ledger, model) if fits is None else modes().Predictor(ledger, model, fits)
+    )
+    return mode
+
+
+def model_of(fn: object) -> torch.nn.Module | None:
+    owner = getattr(fn, "__self__", fn)
+    return owner if isinstance(owner, torch.nn.Module) else None
 
 
 def watcher(fn: Callable[..., Result], fits: Format | None) -> Callable[..., tuple[Result, Report]]:
-    owner = getattr(fn, "__self__", fn)
-    model = owner if isinstance(owner, torch.nn.Module) else None
+    model = model_of(fn)
 
     def watched(*args: object, **kwargs: object) -> tuple[Result, Report]:
-        with session(model, fits, judge=False) as mode:
-            ledger = mode.ledger
-            report = Report(lambda: ledger)
-            try:
+        mode = _watcher_for(model, fits)
+        ledger, mode.places.roots = mode.ledger, (fn, args, kwargs)
+        report = Report(lambda: ledger)
+        try:
+            with session(mode):
                 result = fn(*args, **kwargs)
-            except Exception as error:  # Sampling from NaNs raises, and no report is returned.
-                mode.taints.condemn_unused(dropped_too=True)
-                if ledger.any_harmful():  # Errors have notes from Python 3.11.
-                    note = getattr(error, "add_note", logging.getLogger("lowbit").warning)
-                    note(f"lowbit.watch saw this before the error:\n{report}")
-                raise
-        mode.taints.condemn_unused(dropped_too=mode.condemn_results(result))
+        except Exception as error:  # Sampling from NaNs raises, and no report is returned.
+            mode.judge.taints.condemn_unused(dropped_too=True)
+            if ledger.harmed:  # Errors have notes from Python 3.11.
+                note = getattr(error, "add_note", logging.getLogger("lowbit").warning)
+                note(f"lowbit.watch saw this before the error:\n{report}")
+            raise
+        mode.finish(dropped_too=mode.condemn_results(result))
         return result, report
 
     return watched
 
 
-@contextlib.contextmanager
-def watching(model: torch.nn.Module, fits: FormatLike | None = None) -> Iterator[Report]:
-    """Watches every operation in the block, such as a training step, and gives the `Report`.
+def drifter(fn: Callable[..., Result], fmt: Format) -> Callable[..., tuple[Result, DriftReport]]:
+    drifted: Callable[..., tuple[Result, DriftReport]]
+    drifted = functools.partial(modes().drifted, fn, fmt)
+    return drifted
 
-    Modules are named by their paths in `model`, and `fits` is as in `watch`. A value does harm if
-    it reaches the model's output, a gradient or a weight, or is the last of its computation, as a
-    loss is. The report can be read at any time, after an exception too.
+
+@contextlib.contextmanager
+def watching(
+    model: torch.nn.Module,
+    fits: FormatLike | None = None,
+    *,
+    optimizer: Optimizer | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+) -> Iterator[Report]:
+    """Watches every operation in the block, such as a training loop, and gives the `Report`.
+
+    A value does harm if it reaches the model's output, a gradient, a weight, a buffer or an
+    optimizer's state, or is the last of its computation, as a loss is. The report can be read at
+    any time, after an exception too.
+
+    Args:
+        model: Modules are named by their paths in it.
+        fits: As in `watch`.
+        optimizer: An event's `step` then counts its iterations from 0, skipped ones too.
+        scaler: The overflows by which it finds its scale are then harmless.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(2, 1, bias=False)).half()
     >>> _ = torch.nn.init.constant_(model[0].weight, 1e-3)
@@ -144,6 +211,15 @@ def watching(model: torch.nn.Module, fits: FormatLike | None = None) -> Iterator
     ('overflow', '0', 'backward')
     """
     check_model(model)
-    with session(model, checked_fits(fits), judge=True) as mode:
-        ledger = mode.ledger
-        yield Report(lambda: ledger)
+    if optimizer is not None and not isinstance(optimizer, Optimizer):
+        raise TypeError(f"optimizer must be a torch.optim.Optimizer, got {kind_of(optimizer)}")
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+        raise TypeError(f"scaler must be a torch.amp.GradScaler, got {kind_of(scaler)}")
+    mode = _watcher_for(model, checked_fits(fits))
+    mode.judged, ledger = model, mode.ledger
+    mode.judge.training.follow(optimizer, scaler)
+    try:
+        with session(mode):
+            yield Report(lambda: ledger)
+    finally:
+        mode.finish(dropped_too=True)

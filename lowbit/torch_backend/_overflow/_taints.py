@@ -12,16 +12,9 @@ from collections import Counter
 
 import torch
 
-from lowbit.overflow._watching.flow import Taint, is_right, merge
+from lowbit.overflow._watching.flow import Taint, bundled, is_right, merge
 from lowbit.overflow._watching.ledger import Origin
-from lowbit.torch_backend import _internals
-from lowbit.torch_backend._overflow._measure import FLOATS, measure
-
-
-def storage_of(x: object) -> torch.UntypedStorage | None:
-    if not (type(x) is torch.Tensor or type(x) is torch.nn.Parameter) or x.layout != torch.strided:
-        return None
-    return x.untyped_storage() if _internals.has_storage(x) else None
+from lowbit.torch_backend._overflow._measure import FLOATS, measure, storage_of, whole
 
 
 class _Record:
@@ -37,11 +30,9 @@ def _geometry(x: torch.Tensor) -> tuple[object, ...] | None:
 
 def _remaining(taint: Taint, written: torch.Tensor) -> Taint:
     """What is left of a storage's taint after a part of it was overwritten."""
-    if written.dtype not in FLOATS:
+    if written.dtype not in FLOATS or not taint.carried or measure(whole(written)).bad:
         return taint
-    if measure(written.new_empty(0).set_(written.untyped_storage())).bad:
-        return taint
-    return taint._replace(carried={o: size for o, size in taint.carried.items() if o.predicted})
+    return taint._replace(carried={})
 
 
 class Taints:
@@ -56,9 +47,18 @@ class Taints:
 
     def of(self, x: object) -> Taint | None:
         record = self._record(x)
-        if record is None or all(origin.harmful for origin in record.origins):
+        if record is None or all(each.harmful for each in (*record.origins, *record.taint.lost)):
             return None
         return record.taint
+
+    def is_spoilt(self, x: object) -> bool:
+        """Whether it holds what an inf or a NaN, that is known to do harm, has become."""
+        record = self._record(x)
+        return record is not None and any(
+            (each.harmful or each.suspect) and each.kind != "underflow"
+            for origin in record.origins
+            for each in (origin, *origin.causes)
+        )
 
     def mask_of(self, x: object) -> torch.Tensor | None:
         """For integers: the elements that stem from a cast of inf or NaN."""
@@ -74,7 +74,10 @@ class Taints:
         record = self._record(x)
         if record is not None and not record.used:
             record.used = True
-            self._unused.subtract(record.origins)
+            for origin in record.origins:
+                self._unused[origin] -= 1
+                if not self._unused[origin]:
+                    del self._unused[origin]
 
     def set(self, x: torch.Tensor, taint: Taint | None, mask: torch.Tensor | None = None) -> None:
         storage = storage_of(x)
@@ -88,8 +91,14 @@ class Taints:
             self.use(x)
             del self.live[storage]
         if taint is not None:
-            record = self.live[storage] = _Record(taint, x, mask)
+            record = self.live[storage] = _Record(bundled(taint), x, mask)
             self._unused.update(record.origins)
+
+    def forget_probes(self) -> None:
+        """A scaler has skipped a step, so its overflows have reached nothing."""
+        for storage, record in list(self.live.items()):
+            if record.origins and all(each.excuse == "probing" for each in record.origins):
+                del self.live[storage]
 
     def condemn_unused(self, dropped_too: bool) -> None:
         """Blames the origins of the unused taints whose tensors are still alive.
@@ -97,8 +106,9 @@ class Taints:
         With `dropped_too` it blames those of freed tensors as well, since code that returns no
         tensor may have read them in a way that no operator shows.
         """
+        if not self._unused:
+            return
         alive = {origin for each in self.live.values() if not each.used for origin in each.origins}
-        ever = {origin for origin, count in self._unused.items() if count > 0}
-        for origin in ever if dropped_too else alive:
+        for origin in self._unused if dropped_too else alive:
             if not is_right(origin):
                 origin.blame()
