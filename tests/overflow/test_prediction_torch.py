@@ -27,7 +27,7 @@ F32 = torch.float32
         (lambda x: x.to(torch.float32).to(x.dtype), False),
         (lambda x: x.float().type_as(x), False),
         (lambda x: x.float().to(x), False),
-        (lambda x: x.float() * nn.Parameter(torch.ones(1)), False),
+        (lambda x: x.float() * nn.Parameter(torch.ones(1)), True),
         (lambda x: (x.float(), x)[1], False),
     ],
 )

@@ -10,6 +10,7 @@ from torch import nn
 
 from lowbit import watch
 from lowbit.torch_backend import keep_in_fp32, repair
+from tests.overflow import architectures
 
 
 class Block(nn.Module):
@@ -85,9 +86,83 @@ def test_a_kept_model_trains_and_can_be_copied(how):
     assert torch.allclose(model.norm.weight.grad.float(), wide.norm.weight.grad, atol=0.1)
 
 
-def test_a_kept_model_compiles():
-    model = keep_in_fp32(Model().half(), ["blocks.1.down"])
-    assert is_right(torch.compile(model, backend="aot_eager")(X.half()), Model()(X))
+@pytest.mark.parametrize("how", ["half", "autocast"])
+def test_a_kept_model_compiles_to_one_graph(how):
+    wide, model = nn.Sequential(Model(), nn.BatchNorm1d(3)), nn.Sequential(Model(), nn.BatchNorm1d(3))
+    run = narrowed(model, how)
+    model = pickle.loads(pickle.dumps(keep_in_fp32(model, ["0.blocks.1.down", "0.head"])))
+    torch.compiler.reset()
+    assert is_right(run(torch.compile(model, backend="eager", fullgraph=True)), wide(X))
+    assert is_right(model[1].running_mean, wide[1].running_mean)
+    assert model[1].weight.dtype == (torch.float16 if how == "half" else torch.float32)
+
+
+def error_of(narrow, wide):
+    return (narrow.float() - wide).norm() / wide.norm()
+
+
+@pytest.mark.parametrize("attention", ["eager", "sdpa"])
+@pytest.mark.parametrize("rtol", [0.05, 1e-3])
+@torch.no_grad()
+def test_huge_attention_scores(attention, rtol):
+    model = architectures.build("llama", attention)
+    model = architectures.scale(model, 1500 * 3, ["q_proj", "k_proj"]).half()
+    tokens = torch.randint(64, (2, 16), generator=torch.Generator().manual_seed(0))
+    expected = copy.deepcopy(model).float()(tokens).logits
+    names = repair(model, lambda: model(tokens).logits, rtol=rtol)
+    assert error_of(model(tokens).logits, expected) <= rtol
+    assert rtol < 0.05 or "" not in names
+
+
+class Angles(nn.Module):
+    def forward(self, x):
+        return (x * 333.3).cos() + torch.randn_like(x) / 10
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_what_is_finite_but_wrong_is_kept_too(dtype):
+    torch.manual_seed(0)
+    model = nn.Sequential(Angles(), nn.Dropout(), nn.Linear(8, 8)).to(dtype)
+    x, state = X.to(dtype) * 9, torch.get_rng_state()
+    assert repair(model, lambda: model(x), rtol=None) == []
+    assert repair(model, lambda: model(x).sum().backward()) == []
+    assert repair(model, lambda: model(x)) == ["0"]
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_what_never_agrees_raises():
+    model, inputs = Model((1,)).half(), iter(X.half().expand(9, -1, -1).flatten(0, 1))
+    with pytest.raises(RuntimeError, match="same result each time"):
+        repair(model, lambda: model(next(inputs)))
+    assert is_untouched(model)
+    with pytest.raises(ValueError, match="rtol must be 0 or more"):
+        repair(model, lambda: model(X.half()), rtol=float("nan"))
+    with pytest.raises(TypeError, match="rtol must be a number"):
+        repair(model, lambda: model(X.half()), rtol="1")
+
+
+class Tied(nn.Module):
+    def __init__(self, functional):
+        super().__init__()
+        self.embed, self.mix, self.norm = nn.Embedding(9, 8), nn.Linear(8, 8), nn.LayerNorm(8)
+        self.embed.weight.data *= 3000
+        self.norm.weight.data *= 30
+        self.head = None if functional else nn.Linear(8, 9, bias=False)
+        if self.head:
+            self.head.weight = self.embed.weight
+
+    def forward(self, tokens):
+        x = self.norm(self.mix(self.embed(tokens)))
+        return self.head(x) if self.head else x @ self.embed.weight.T
+
+
+@pytest.mark.parametrize(("functional", "names"), [(False, ["head"]), (True, ["norm", "embed"])])
+def test_a_tied_head(functional, names):
+    torch.manual_seed(0)
+    model, tokens = Tied(functional).half(), torch.arange(9)
+    expected = copy.deepcopy(model).float()(tokens)
+    assert repair(model, lambda: model(tokens)) == names
+    assert error_of(model(tokens), expected) < 0.01
 
 
 def test_prediction_knows_what_is_kept():

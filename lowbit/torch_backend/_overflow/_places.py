@@ -16,7 +16,7 @@ import threading
 import weakref
 from collections.abc import Sequence
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, Union
 
 import torch
 from torch.autograd.graph import Node
@@ -28,6 +28,12 @@ from lowbit.torch_backend._overflow._reach import reachable
 
 _OWN = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, lowbit))
 _NODES = 2**17  # How many of the latest autograd nodes keep their place.
+Backward = Union[Node, int, None]
+"""The autograd node whose gradient is being computed, or its number. None in a forward pass."""
+
+
+def number_of(node: Node | int) -> int:
+    return node if isinstance(node, int) else int(_internals.node_numberer_of(node)())
 
 
 @functools.lru_cache(maxsize=4096)
@@ -128,10 +134,10 @@ class Places:
                 frame = frame.f_back
         return node
 
-    def forward_place(self, node: Node | None) -> Place | None:
+    def forward_place(self, node: Backward) -> Place | None:
         if node is None or not self._nodes:
             return None
-        number = _internals.node_numberer_of(node)()
+        number = number_of(node)
         if max(self._first, self._next - _NODES) <= number < self._next:
             return self._nodes[number % _NODES]
         return None
@@ -142,11 +148,11 @@ class Places:
         place = Place(self._stack[-1], file, line, wide)
         return self._known.setdefault(place, place)
 
-    def module(self, node: Node | None) -> str:
+    def module(self, node: Backward) -> str:
         place = self.forward_place(node)
         return place.module if place else self._stack[-1]
 
-    def site(self, op: str, node: Node | None) -> Site:
+    def site(self, op: str, node: Backward) -> Site:
         place = self.forward_place(node) or self._here()
         source = place.file and f"{place.file}:{place.line}"
         return Site(op, place.module, source, "forward" if node is None else "backward")

@@ -14,7 +14,6 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import Node
 
 from lowbit.formats import Format
 from lowbit.overflow._watching.families import F
@@ -25,6 +24,7 @@ from lowbit.torch_backend._overflow import _places, _precision, _spelling
 from lowbit.torch_backend._overflow._casts import Casts
 from lowbit.torch_backend._overflow._measure import measure, unobserved, whole
 from lowbit.torch_backend._overflow._narrow import CONVERTIBLE, Narrow, random_state
+from lowbit.torch_backend._overflow._places import Backward
 from lowbit.torch_backend._overflow._schemas import CAST, Invocation, Traits, flat, mapped
 from lowbit.torch_backend._overflow._shadows import Shadows, can_shadow, laid_out_as, stretch_of
 from lowbit.torch_backend._overflow._watcher import Watcher
@@ -103,7 +103,7 @@ class Predictor(Watcher):
     def _is_narrow(self, x: object) -> bool:
         return isinstance(x, Tensor) and x.dtype in CONVERTIBLE and self._shadows.is_narrow(x)
 
-    def _is_wide(self, node: Node | None) -> bool:
+    def _is_wide(self, node: Backward) -> bool:
         """Whether the operation under way computes in float32, whatever it is given."""
         if self._casts.asked is not None:
             return not self._casts.asked.narrow
@@ -190,9 +190,9 @@ class Predictor(Watcher):
             return x
         # Autograd casts a gradient to the dtype of the result whose gradient it is.
         if call.node is not None and shadow is not None and not wide and not self._casts.args:
-            comes_in = shadow.gradient_of not in (None, _internals.node_numberer_of(call.node)())
+            comes_in = shadow.gradient_of not in (None, _places.number_of(call.node))
             if comes_in and _is_float(values) and not any(x is each for each in written):
-                return self._cast(values, self._narrow.dtype, call.node)
+                return self._cast(values, self._narrow.dtype, shadow.gradient_of)
         return values
 
     def _admitted(self, x: Tensor, call: Invocation) -> Tensor:
@@ -287,7 +287,7 @@ class Predictor(Watcher):
             del twin.operands
 
     def _cast(
-        self, x: Tensor, dtype: torch.dtype, node: Node | None, doubt: Doubt | None = None
+        self, x: Tensor, dtype: torch.dtype, node: Backward, doubt: Doubt | None = None
     ) -> Tensor:
         """A shadow in another dtype, with the same strides."""
         if x.dtype is dtype:
@@ -305,7 +305,7 @@ class Predictor(Watcher):
         spoilt = (
             twin is not call and bool(taints.live) and any(map(taints.is_spoilt, twin.operands))
         )
-        number = None if call.node is None else _internals.node_numberer_of(call.node)()
+        number = None if call.node is None else _places.number_of(call.node)
         for x, values in zip(call.results(returned), twin.results(shadowed)):
             if not isinstance(x, Tensor) or not isinstance(values, Tensor) or not can_shadow(x):
                 continue
@@ -342,13 +342,15 @@ class Predictor(Watcher):
                     self._viewed(source, result)
             return result
 
-    def _recast(self, source: Tensor, result: object, node: Node | None) -> None:
+    def _recast(self, source: Tensor, result: object, node: Backward) -> None:
         """For a cast that does nothing in the wide run, and for a gradient as it is stored."""
         if not isinstance(result, Tensor) or not _is_float(result) or not can_shadow(result):
             return
         wide, asked = self._is_wide(node), self._casts.asked
         given = self._operand(source, Invocation(CAST, (source,), {}, None), [], wide)
-        doubt = asked and asked.doubt
+        doubt, shadow = asked and asked.doubt, self._shadows.entry(source)
+        if shadow is not None and shadow.gradient_of is not None and node is None:
+            node = shadow.gradient_of
         values = self._cast(given, result.dtype if wide else self._narrow.dtype, node, doubt)
         self._saw_narrow |= not wide
         if self._casts.is_casting or values is not given:

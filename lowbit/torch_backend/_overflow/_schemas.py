@@ -15,7 +15,6 @@ from typing import Any, Callable, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import Node
 
 from lowbit._op import Call, Op
 from lowbit.overflow._watching.families import F, Family, family_of
@@ -23,6 +22,7 @@ from lowbit.overflow._watching.ledger import Doubt
 from lowbit.overflow._watching.measure import Measure
 from lowbit.torch_backend import _internals, _register
 from lowbit.torch_backend._internals import Args, Kwargs, MissingInternal, Operator
+from lowbit.torch_backend._overflow._places import Backward
 
 _RENAMED = {"to_copy": "to", "local_scalar_dense": "item"}
 _OVERWRITING = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "random", "exponential"}
@@ -154,7 +154,7 @@ class Invocation:
     doubt: Doubt | None = None  # In a prediction: its results may not really be narrow.
     truth: object = None  # In a prediction: the wide run's value of the result in hand.
 
-    def __init__(self, traits: Traits, args: Args, kwargs: Kwargs, node: Node | None) -> None:
+    def __init__(self, traits: Traits, args: Args, kwargs: Kwargs, node: Backward) -> None:
         self.traits, self.args, self.kwargs = traits, args, kwargs
         self.node = node  # In a backward pass, that whose gradient it is part of.
         self.name, self.repeatable = traits.name, traits.repeatable

@@ -1,7 +1,7 @@
 """Reads from a caller's bytecode where the dtype in a call came from.
 
 In a float32 run, ``x.to(torch.float32)`` and ``x.to(y.dtype)`` are one call with one argument. Only
-the code tells them apart. `loads` lists what the call's arguments load, nearest first: for the
+the code tells them apart. `_loads` lists what the call's arguments load, nearest first: for the
 second, ``y.dtype`` and then ``x.to``. `Spelling` finds the dtype among those. A constant stays
 float32. A read of some tensor's dtype, which it is told of as it happens, follows that tensor. A
 variable is traced to its assignments, and a parameter to the call that passed it. Anything else,
@@ -98,7 +98,7 @@ def _assignments(code: CodeType, name: str) -> list[int]:
 
 @functools.lru_cache(maxsize=4096)
 def widens_if_narrow(code: CodeType, offset: int) -> bool:
-    """Whether the dtype that is read at `offset` is tested, with a cast to float32 in the branch."""
+    """Whether the dtype that is read at `offset` is tested, and the branch casts to float32."""
     instructions, offsets = _instructions(code)
     later = instructions[bisect.bisect_right(offsets, offset) :][: 2 * _IN_A_BRANCH]
     for place, each in enumerate(later[:_IN_A_BRANCH]):
@@ -158,6 +158,8 @@ class Spelling:
         """None if the load does not give `dtype`."""
         if load.attributes and (frame.f_code, load.offset) in self._reads:
             return self._reads[frame.f_code, load.offset]
+        if load.attributes[-1:] == (str(dtype).removeprefix("torch."),):
+            return WIDE
         if load.name is None:
             return None
         owner, value = None, (frame.f_globals if load.is_global else frame.f_locals).get(load.name)
