@@ -16,6 +16,7 @@ import lowbit
 from benchmarks._timing import best_times, print_table
 
 MODEL = "google/flan-t5-small"
+LENGTHS = {"input_ids": 128, "labels": 16}
 
 
 def detecting():
@@ -50,8 +51,7 @@ def flan_t5():
     return transformers.T5ForConditionalGeneration(config).eval()
 
 
-def watching_torch():
-    model = flan_t5()
+def watching_torch(model):
     debugged = copy.deepcopy(model)
     DebugUnderflowOverflow(debugged)
 
@@ -73,15 +73,46 @@ def watching_torch():
                 {
                     "plain": lambda batch=batch: model(**batch),
                     "watch": lambda batch=batch: lowbit.watch(model)(**batch),
-                    "fits": lambda batch=batch: lowbit.watch(model, fits="fp16")(**batch),
                     "peer": lambda batch=batch: debug(batch),
                 },
                 rounds=5 if shape[0] > 1 else 15,
             )
         plain = times.pop("plain")
         rows.append([name, plain * 1e3, target, *(time / plain for time in times.values())])
-    header = ["input", "plain, ms", "target", "watch", "watch(fits=FP16)", "DebugUnderflowOverflow"]
+    header = ["input", "plain, ms", "target", "watch", "DebugUnderflowOverflow"]
     print_table(f"{MODEL} in float32, forward: time over the plain run's", header, rows)
+
+
+def predicting_torch(model):
+    batch = {name: torch.randint(100, 30_000, (4, n)) for name, n in LENGTHS.items()}
+    rows = []
+    for dtype in (torch.float16, torch.bfloat16):
+        narrow = copy.deepcopy(model).to(dtype)
+        with torch.no_grad():
+            times = best_times(
+                {
+                    "wide": lambda: model(**batch),
+                    "narrow": lambda narrow=narrow: narrow(**batch),
+                    "fits": lambda dtype=dtype: lowbit.watch(model, fits=dtype)(**batch),
+                    "drift": lambda dtype=dtype: lowbit.drift(model, dtype)(**batch),
+                },
+                rounds=3,
+            )
+        both = times["wide"] + times["narrow"]
+        ratios = [times[name] / both for name in ("fits", "drift")]
+        rows.append([str(dtype), times["wide"] * 1e3, times["narrow"] * 1e3, 1.5, *ratios])
+    header = ["dtype", "wide, ms", "narrow, ms", "target", "watch(fits=)", "drift"]
+    print_table(f"{MODEL}, 4 x 128: time over the plain wide and narrow runs'", header, rows)
+
+
+def many_origins():
+    x, calls = torch.tensor([300.0]).half(), {}
+    for count in (0, 300, 3000):
+        scope = {}
+        exec("def f(x):\n    y = x + 1\n" + "    y = y + x * x\n" * count + "    return y", scope)
+        calls[count] = lambda f=scope["f"]: lowbit.watch(f)(x)[1].first
+    rows = [[count, time * 1e3] for count, time in best_times(calls, rounds=2).items()]
+    print_table("watch, with an origin on each line", ["origins", "ms"], rows)
 
 
 class Transformer(nn.Module):
@@ -121,5 +152,8 @@ def watching_jax():
 if __name__ == "__main__":
     logging.getLogger("torchao").setLevel(logging.ERROR)
     detecting()
-    watching_torch()
+    t5 = flan_t5()
+    watching_torch(t5)
+    predicting_torch(t5)
+    many_origins()
     watching_jax()

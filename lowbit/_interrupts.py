@@ -2,29 +2,36 @@
 
 from __future__ import annotations
 
-import contextlib
 import signal
 import threading
-from collections.abc import Iterator
+
+# `signal` wraps these two to give enums, which takes ten times as long as they do.
+from _signal import getsignal
+from _signal import signal as set_handler  # type: ignore[import-not-found]
 
 # Ctrl-C, and those by which a scheduler or a timer has a program save its state or give up.
-_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR1)
+_SIGNALS = [int(x) for x in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR1)]
 
 
-@contextlib.contextmanager
-def held() -> Iterator[None]:
+class held:
     """Runs the program's handlers for the signals that come during the block only after it."""
-    came: list[int] = []
-    handlers = {}
-    try:
-        if threading.current_thread() is threading.main_thread():  # Handlers run only there.
+
+    def __enter__(self) -> None:
+        came = self._came = list[int]()
+        self._handlers: list[tuple[int, object]] = []
+        if threading.get_ident() != threading.main_thread().ident:  # Handlers run only there.
+            return
+        try:
             for number in _SIGNALS:
-                if callable(handler := signal.getsignal(number)):
-                    handlers[number] = handler
-                    signal.signal(number, lambda number, _: came.append(number))
-        yield
-    finally:
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
-        for each in came:
-            signal.raise_signal(each)
+                if callable(handler := getsignal(number)):
+                    self._handlers.append((number, handler))
+                    set_handler(number, lambda number, _: came.append(number))
+        except BaseException:  # From a handler that is not yet held.
+            self.__exit__()
+            raise
+
+    def __exit__(self, *exception: object) -> None:
+        for number, handler in reversed(self._handlers):
+            set_handler(number, handler)
+        for number in self._came:
+            signal.raise_signal(number)

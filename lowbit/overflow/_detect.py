@@ -18,7 +18,7 @@ from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE
 from lowbit.overflow import _limits, _nests, _ops, _survey
 from lowbit.overflow._survey import NAN, NEGATIVE_INF, POSITIVE_INF
-from lowbit.overflow._warnings import warn
+from lowbit.overflow._warnings import name_the_bad, warn
 
 if TYPE_CHECKING:
     from lowbit.stable import STensor
@@ -33,8 +33,8 @@ def detect_overflow(
 
     Args:
         var: An array of any dtype, or a nest of them: lists, dicts, dataclasses, a module.
-            Of a module it reads the weights and the buffers, but not their gradients. An STensor
-            that is merely beyond its dtype's range holds no inf.
+            Of a module it reads the weights and the buffers, but not their gradients, and names
+            the bad ones. An STensor that is merely beyond its dtype's range holds no inf.
         ctx: What to call it in the warnings, ``"{ctx} has nans"`` and ``"{ctx} has inf"``.
         thresholds: Magnitudes to warn of too, as ``"{ctx}: n100=3"`` when 3 elements reach 100.
             They don't change the result.
@@ -53,6 +53,7 @@ def detect_overflow(
     if not leaves and not (var is None or isinstance(var, (list, tuple, dict, Iterator))):
         raise TypeError(f"var must be an array or a nest of arrays, got {kind_of(var)}")
     known, traced, tracer = [0] * (2 + len(limits)), [], None
+    bad = set()
     for leaf in leaves:
         backend, x = _plain(leaf)
         dtype = backend.dtype_name(x)
@@ -68,12 +69,17 @@ def detect_overflow(
         counts = [answer[NAN], inf] + [answer[place] + inf for place in places]
         if isinstance(answer, list):
             known = [a + b for a, b in zip(known, counts)]
+            if counts[0] or counts[1]:
+                bad.add(id(leaf))
         else:
             traced.append(backend.xp.stack(counts))
             tracer = backend
     labels = [f"{limit:.15g}" for limit in limits]
     if tracer is None:
-        return warn(known, ctx, labels)
+        found = warn(known, ctx, labels)
+        if found and callable(var):
+            name_the_bad([name for name, x in _nests.named(var).items() if id(x) in bad], ctx)
+        return found
     if any(known):
         traced.append(tracer.xp.asarray(known, device=tracer.device(traced[0])))
     return tracer._warn_when_run(traced, ctx, labels)

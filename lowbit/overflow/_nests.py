@@ -58,6 +58,36 @@ def leaves(nest: object) -> list[Any]:
     ]
 
 
+def named(holder: object) -> dict[str, Any]:
+    """The arrays of a module or a mapping, by their paths. Private names are left out of those, so
+    a torch module's are as in its `state_dict`."""
+    found: dict[str, Any] = {}
+    seen: dict[int, object] = {}
+    pending = [("", holder)]
+    while pending:
+        path, value = pending.pop()
+        if value is None or isinstance(value, (numbers.Number, *_WITHOUT_NUMBERS)):
+            continue
+        if _is_leaf(value):
+            found.setdefault(path, value)
+        elif id(value) not in seen:
+            seen[id(value)] = value
+            pending += [(".".join(filter(None, (path, name))), x) for name, x in _parts(value)][
+                ::-1
+            ]
+    return found
+
+
+def _parts(value: object) -> list[tuple[str, object]]:
+    if isinstance(value, Mapping):
+        return [(str(key), each) for key, each in value.items()]
+    children = _children(value, consume=False)
+    if isinstance(value, _COLLECTIONS):
+        return [(str(place), each) for place, each in enumerate(children)]
+    names = ["" if name.startswith("_") else name for name in getattr(value, "__dict__", {})]
+    return list(zip([*names, *[""] * len(children)], children))
+
+
 def walk(nest: object) -> Iterator[Any]:
     """Everything in the nest, holders first. Iterators are left as they are."""
     return (value for value, _ in _visit(nest, for_values=False))

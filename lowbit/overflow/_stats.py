@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+import types
+from collections.abc import Mapping
+from typing import Any, Callable, NamedTuple, overload
 
 from lowbit._dispatch import find_backend
 from lowbit._typing import Array, FullArray, Scalar
@@ -14,6 +16,7 @@ from lowbit.overflow._survey import LARGEST, NAN, NEGATIVE_INF, POSITIVE_INF, SM
 from lowbit.rounding import decode
 
 _EXPONENTS = {"float32": range(-149, 128), "float64": range(-1074, 1024)}
+_FUNCTIONS = (type, types.FunctionType, types.MethodType, types.BuiltinFunctionType)
 
 
 class TensorStats(NamedTuple):
@@ -75,13 +78,20 @@ def _shown(value: FullArray) -> str:
     return f"{number:.6g}" if isinstance(number, float) else str(number)
 
 
-def tensor_stats(x: Array, fmt: FormatLike | None = None) -> TensorStats:
+@overload
+def tensor_stats(x: Array, fmt: FormatLike | None = None) -> TensorStats: ...
+@overload
+def tensor_stats(
+    x: Callable[..., object] | Mapping[str, object], fmt: FormatLike | None = None
+) -> dict[str, TensorStats]: ...
+def tensor_stats(x: Any, fmt: FormatLike | None = None) -> TensorStats | dict[str, TensorStats]:
     """Counts the NaNs, infs and zeros of `x`, and finds its range, in one pass.
 
     Args:
         x: An array of any float dtype, FP8 included. Integers are read as floats, and a complex
             number as two. Of an STensor, `absmax` and `absmin` are STensors, and what lies beyond
-            the histogram's exponents is in no bin.
+            the histogram's exponents is in no bin. For a module or a mapping, the result is a dict
+            with the stats of each float array in it, by its path.
         fmt: A `Format`, its name or a dtype: also count what rounding to it would lose.
 
     It works under `jax.jit`, `vmap` and `torch.compile`, and has no gradient.
@@ -93,10 +103,22 @@ def tensor_stats(x: Array, fmt: FormatLike | None = None) -> TensorStats:
                 subnormal=1, headroom=-1)
     """
     target = None if fmt is None else _as_format(fmt, "fmt")
+    if isinstance(x, Mapping) or (callable(x) and not isinstance(x, _FUNCTIONS)):
+        arrays = {
+            name: each.dequantize() if _nests.is_qtensor(each) else each
+            for name, each in _nests.named(x).items()
+        }
+        return {
+            name: tensor_stats(each, target) for name, each in arrays.items() if _is_float(each)
+        }
     if _stensors.is_unlimited(x):
         return TensorStats(*_stensors.stats(x, target, _EXPONENTS))
     backend = find_backend("x", x)
     return backend._staged(_stats)(backend, target, x)
+
+
+def _is_float(x: Array) -> bool:
+    return "float" in str(x.dtype) or "complex" in str(x.dtype)
 
 
 _questions: dict[tuple[str, str], tuple[tuple[int, ...], list[int]]] = {}

@@ -9,8 +9,10 @@ from typing import NamedTuple
 from lowbit._op import Call, Op, Result
 from lowbit._typing import Array
 from lowbit.backend import Backend
+from lowbit.overflow._text import printable
 
 _LOGGER = logging.getLogger("lowbit")
+_MOST_NAMED = 5
 
 
 def warn(counts: Sequence[int], ctx: str, labels: Sequence[str]) -> bool:
@@ -24,6 +26,13 @@ def warn(counts: Sequence[int], ctx: str, labels: Sequence[str]) -> bool:
         if count:
             _LOGGER.warning(f"{ctx}: n{label}={count}")
     return bool(nan or inf)
+
+
+def name_the_bad(names: Sequence[str], ctx: str) -> None:
+    if names:
+        listed = ", ".join(map(printable, names[:_MOST_NAMED]))
+        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        _LOGGER.warning(f"{ctx}: in {listed}{more}".removeprefix(": "))
 
 
 class Wording(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from typing import Callable, TypeVar
 
 from lowbit import _dispatch
@@ -85,7 +86,8 @@ def _by_owner(
 
     def watched(*args: object, **kwargs: object) -> tuple[Result, SomeReport]:
         backends = _dispatch.frameworks()
-        owner = _owner(backends, (fn, args, kwargs)) or _owner(backends, _nests.held_by(fn))
+        owner = _owner_of(backends, (fn, *args)) or _owner(backends, (fn, args, kwargs))
+        owner = owner or _owner(backends, _nests.held_by(fn))
         if owner is not None:
             return runner(owner)(*args, **kwargs)
         for backend in backends:  # Nothing says whose function it is, so each has a try.
@@ -107,7 +109,11 @@ def checked_fits(fits: FormatLike | None) -> Format | None:
 
 
 def _owner(backends: list[Backend], nest: object) -> Backend | None:
-    for value in _nests.walk(nest):
+    return _owner_of(backends, _nests.walk(nest))
+
+
+def _owner_of(backends: list[Backend], values: Iterable[object]) -> Backend | None:
+    for value in values:
         for backend in backends:
             if backend._claims(value):
                 return backend

@@ -65,7 +65,7 @@ def encoder():
     return nn.Sequential(nn.Unflatten(1, (2, 4)), layer, nn.Flatten(), nn.Linear(8, 4))
 
 
-class Recurrent(nn.LSTM):
+class Recurrent(nn.GRU):
     def __init__(self):
         super().__init__(2, 4, batch_first=True)
 
@@ -152,7 +152,7 @@ FAULTS = {
     "masked attention": (predicted(masked_attention, [[40] * 64] * 2), "overflow mm", "float32"),
     "no upcast": (predicted(optional_upcast, [300]), "overflow pow", "float32"),
     "normalize": (predicted(functional.normalize, [[0, 0]]), "nan div", "epsilon"),
-    "log": (predicted(lambda p: (p + 1e-8).log(), [0, 1]), "divide_by_zero log", "epsilon"),
+    "log": (predicted(lambda p: (p + 1e-8).log(), [0, 1]), "underflow add", "larger eps"),
     "tiny input": (predicted(lambda x: x * 6e4, [1e-9, 2e-9]), "underflow mul", "rescale"),
     "float32's tiny": (
         predicted(lambda p: p.clamp(min=torch.finfo(torch.float32).tiny).log(), [0, 1]),
@@ -207,7 +207,7 @@ FAULTS = {
     ),
     "fake_quantize": (
         single(lambda x: lowbit.fake_quantize(x, FLAT), [1e6] * 16),
-        "overflow fake_quantize", "global_scale",
+        "nan fake_quantize", "global_scale",
     ),
     "quantize": (
         single(lambda x: lowbit.quantize(x, FLAT), [1e-5] * 16), "underflow quantize", "global_scale",

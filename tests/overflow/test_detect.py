@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 import torch
 
-from lowbit import detect_overflow, quantize, stensor
+from lowbit import detect_overflow, quantize, stensor, tensor_stats
 from tests.frameworks import dtype_of
 
 DTYPES = ["float8_e4m3fn", "float8_e5m2", "float8_e5m2fnuz", "float16", "bfloat16", "float32"]
@@ -91,6 +91,26 @@ def test_nests():
     assert not detect_overflow([])
     assert not detect_overflow(torch.empty(0, 3))
     assert detect_overflow(torch.tensor([complex(0, math.nan)]))
+
+
+def test_a_modules_bad_arrays_are_named(warned):
+    model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.BatchNorm1d(2))
+    model[0].bias.data[1] = model[1].running_var[0] = math.inf
+    assert detect_overflow(model, "m")
+    assert warned() == ["m has inf", "m: in 0.bias, 1.running_var"]
+    stats = tensor_stats(model, "fp16")
+    assert list(stats) == [name for name in model.state_dict() if "batches" not in name]
+    assert [name for name, each in stats.items() if each.inf] == ["0.bias", "1.running_var"]
+
+
+def test_those_of_flax_too(warned):
+    nnx = pytest.importorskip("flax.nnx")
+    model = nnx.Linear(2, 2, rngs=nnx.Rngs(0))
+    model.bias = nnx.Param(jnp.array([0, math.nan]))
+    assert detect_overflow(model, "m")
+    assert warned()[1].startswith("m: in bias")
+    assert [int(each.nan) for _, each in sorted(tensor_stats(model).items())] == [1, 0]
+    assert list(tensor_stats({"params": {"w": jnp.ones(2)}, "step": 3})) == ["params.w"]
 
 
 def test_the_settings_of_a_module_are_not_its_values(warned):

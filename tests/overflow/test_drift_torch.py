@@ -9,6 +9,7 @@ import random
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch.nn import functional
 
@@ -161,9 +162,8 @@ def test_everything_is_left_as_the_wide_run_leaves_it(make, dtype):
 
 
 @torch.no_grad()
+@pytest.mark.filterwarnings("ignore:.*past_key_values")
 def test_a_cache_is_filled_once():
-    import transformers
-
     model, tokens = architectures.build("llama"), torch.tensor([[3, 4, 5]])
     cache = transformers.DynamicCache()
     for length in (3, 6):

@@ -43,18 +43,20 @@ def lost_gradient(origin: Origin) -> bool:
     return origin.kind == "underflow" and origin.site.phase == "backward"
 
 
-def effect_of(origin: Origin, later: list[Origin]) -> Origin | None:
-    return next((each for each in later if origin in each.causes), None)
+def effect_of(origin: Origin) -> Origin | None:
+    """The first harm that follows from it."""
+    effects = [x for x in origin.ledger.origins.values() if x.harmful and origin in x.causes]
+    return min(effects, key=lambda each: each.when, default=None)
 
 
-def on(origin: Origin, later: list[Origin], ledger: Ledger, scale: float | None) -> str:
-    site, finding, effect = origin.site, origin.finding, effect_of(origin, later)
+def on(origin: Origin, ledger: Ledger, scale: float | None) -> str:
+    site, finding, effect = origin.site, origin.finding, effect_of(origin)
+    if origin.mask and origin.kind == "overflow" and effect is not None:
+        return _on_mask(effect)
     if finding.inherited:
         if origin.kind == "nan":
             return "watch the earlier step that made it. detect_overflow finds that step."
         return "rescale it, or keep it in float32. tensor_stats finds which array it is."
-    if origin.mask and effect is not None:  # A mask is meant to be -inf.
-        return on(effect, [], ledger, scale) if origin.kind != "overflow" else _on_mask(effect)
     if finding.detail in _BY_DETAIL:
         return _BY_DETAIL[finding.detail]
     if origin.in_optimizer or site.op == "addcdiv":
@@ -111,6 +113,8 @@ def _on_range(origin: Origin, ledger: Ledger) -> str:
 
 
 def _on_lost_zeros(origin: Origin, effect: Origin) -> str:
+    if origin.family is F.ADD and _is_narrow(origin):
+        return f"use a larger eps{_least_epsilon(origin)}, or compute this step in float32."
     if effect.family is F.LOG:
         wider = f", or use float32{_least_epsilon(origin)}" if _is_narrow(origin) else ""
         return (

@@ -64,7 +64,8 @@ class Origin:
         self.forecast = self.predicted = False
         self.harmful = False
         self.when: Time = ()
-        self.step = self.latest_step = ledger.step
+        self.step = ledger.step
+        self._latest: tuple[int | None, Time] | None = None  # If it came again at a later step.
         self.in_optimizer = ledger.in_optimizer
         self.hidden_by = ""  # The first operation that made it finite and wrong.
         # It only follows from other trouble, as inf - inf does from an overflow.
@@ -80,7 +81,8 @@ class Origin:
 
     def recur(self, finding: Finding) -> None:
         self.mask &= finding.mask
-        self.latest_step = self.ledger.step
+        if self.ledger.step not in (None, (self._latest or [self.step])[0]):
+            self._latest = self.ledger.step, self.ledger.now()
         worst = max(self.finding, finding, key=lambda f: (not f.quiet, not f.mask, f.share))
         known = [each.magnitude for each in (self.finding, finding) if each.magnitude is not None]
         extreme = min if self.kind == "underflow" else max
@@ -88,22 +90,20 @@ class Origin:
 
     def blame(self) -> None:
         """It did harm, and so did its causes."""
-        blamed, pending = [], [self]
+        pending = [self]
         while pending:
             origin = pending.pop()
             if origin.harmful or origin.suspect:
                 continue
             origin.harmful, origin.suspect = origin.excuse is None, origin.excuse is not None
             self.ledger.harmed |= origin.harmful and origin.kind != "underflow"
-            blamed.append(origin)
+            if origin.harmful and origin._latest is not None:  # It was harmless until then.
+                origin.step, origin.when = origin._latest
             for cause in origin.causes:
                 if origin.site is NOWHERE:  # It stood for them.
                     cause.hidden_by = cause.hidden_by or origin.hidden_by
                 if origin.harmful or cause.excuse is not None:
                     pending.append(cause)
-        for origin in sorted(blamed, key=lambda each: each.when):
-            if origin.harmful and origin.step != origin.latest_step:  # It was harmless until now.
-                origin.step, origin.when = origin.latest_step, self.ledger.now()
 
     def follows(self, causes: Iterable[Origin]) -> None:
         new = set(causes) - self.causes - {self}

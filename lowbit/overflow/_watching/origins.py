@@ -33,7 +33,7 @@ NO_ALIGNMENT = "no alignment fits, as a target is longer than its input"
 MASK_COUNTED = "a masked, infinite value counts in the total"
 BEYOND_FORMAT = "a value is beyond the format's range"
 CLAMPED = "clamped before a cast"
-SCALE_TOO_SMALL = "the scale saturated"
+SCALE_TOO_SMALL = "no scale is large enough"
 SCALE_TOO_LARGE = "no scale is small enough, so all is lost to zero"
 
 
@@ -86,7 +86,8 @@ def of_rounding(op: Operation, scaled: bool) -> Iterator[Finding]:
         if given.inf and (scaled or op.exact is None or not op.exact.over):
             yield Finding("nan", "an input holds inf", count, count / kept.size)
         else:
-            yield Finding("nan", BEYOND_FORMAT, count, count / kept.size, given.absmax)
+            detail = SCALE_TOO_SMALL if scaled else BEYOND_FORMAT
+            yield Finding("nan", detail, count, count / kept.size, given.absmax)
     elif scaled and given.absmax > 2 * kept.absmax > 0 and not kept.bad:
         yield Finding("overflow", SCALE_TOO_SMALL, 1, 1 / kept.size, given.absmax, harmful=True)
     elif kept.inf > given.inf or (not scaled and op.exact is not None and op.exact.over):

@@ -17,7 +17,7 @@ _OF_ORIGIN = ("mask", "harmful", "step", "in_optimizer", "hidden_by", "consequen
 
 
 def stored(ledger: Ledger) -> dict[str, Any]:
-    origins = ledger.listed()
+    origins = sorted(ledger.origins.values(), key=lambda each: each.when)
     places = {origin: place for place, origin in enumerate(origins)}
     return {
         "version": VERSION,

@@ -54,8 +54,8 @@ def harm(ledger: Ledger, loss_scale: float | None) -> list[str]:
     predicted = _predicted(ledger) if first.fmt == ledger.fits else ""
     lines = [f"Harmful {advice.noun(first)}{predicted} {_place(first)}"]
     lines += source_lines(first.site.source)
-    lines.append(f"  {extent(first)}{_outcome(first, later, ledger)}")
-    lines.append(f"  Try: {advice.on(first, later, ledger, loss_scale)}")
+    lines.append(f"  {extent(first)}{_outcome(first, ledger)}")
+    lines.append(f"  Try: {advice.on(first, ledger, loss_scale)}")
     apart = [
         each for each in later if not (each.consequence or each.causes or each.finding.inherited)
     ][:_MOST_LISTED]
@@ -121,9 +121,9 @@ def _place(origin: Origin) -> str:
     return f"in {place(origin.site)}" + ("" if origin.step is None else f", at step {origin.step}")
 
 
-def _outcome(origin: Origin, later: list[Origin], ledger: Ledger) -> str:
+def _outcome(origin: Origin, ledger: Ledger) -> str:
     """Why the harm does not show. Where it does, a side branch that hid it is beside the point."""
-    effect = advice.effect_of(origin, later)
+    effect = advice.effect_of(origin)
     if effect is not None and origin.kind == "underflow":
         return f"; then {effect.finding.detail} in {effect.site.op}"
     hidden = origin.hidden_by and not ledger.shows

@@ -153,13 +153,13 @@ class Recorder(Watcher):
         self.entries.append(entry)
         return len(self.entries) - 1
 
-    def _steps_of(self, values: Iterable[object]) -> list[int]:
+    def _steps_of(self, values: Iterable[object], whole_too: bool = False) -> list[int]:
         found = []
         for x in values:
             storage = storage_of(x)
             if storage is not None:
                 found.append(self._latest.get(storage))
-            elif type(x) is float:
+            elif type(x) is float and (whole_too or not x.is_integer()):  # Else any literal may be.
                 found.append(self._numbers.get(x))
         return [each for each in found if each is not None]
 
@@ -173,7 +173,7 @@ class Recorder(Watcher):
         place, storage = self._add(entry), storage_of(result)
         if not isinstance(result, Tensor):
             self._escaped.append(place)
-            if type(result) is float and not result.is_integer():  # Else it may be any literal.
+            if type(result) is float:
                 self._numbers[result] = place
         elif storage is not None and not result.is_nested:
             entry.sample, entry.size, entry.layout = (
@@ -205,7 +205,7 @@ class Recorder(Watcher):
 
     def steps_in(self, result: object) -> list[int]:
         values = list(_nests.walk([result]))
-        found = self._steps_of(values)
+        found = self._steps_of(values, whole_too=True)
         floats = [x for x in values if isinstance(x, (float, np.floating, np.ndarray))]
         if not found or any(type(x) is not float or x not in self._numbers for x in floats):
             found += self._escaped
