@@ -182,6 +182,36 @@ def elimination_table():
     print_table(title, ["matrix", "slogdet", "inv", "target"], rows)
 
 
+def jax_table():
+    a = jnp.asarray(np.random.default_rng(0).normal(size=(640, 640)), jnp.float32)
+    start, transitions, emissions = map(jnp.asarray, model(64, 32, 100, False))
+
+    def likelihood(transitions):
+        scanned = jax.lax.scan(lambda a, e: ((a @ transitions) * e, None), start, emissions)
+        return jnp.log(scanned[0].sum())
+
+    rows = []
+    for name, function, x, target in [
+        ("slogdet, 640 x 640", jnp.linalg.slogdet, a, 3),
+        ("inv, 640 x 640", jnp.linalg.inv, a, 3),
+        ("HMM, 64 states, batch 32, with its gradient", jax.grad(likelihood), transitions, 5),
+    ]:
+        calls = {
+            n: lambda f=f, x=x: jax.block_until_ready(f(x))
+            for n, f in enumerate(map(jax.jit, [function, stabilize(function)]))
+        }
+        times = best_times(calls)
+        rows.append([name, times[1] / times[0], target])
+    print_table("jit(stabilize(f)): time as a multiple of jit(f)'s", ["f", "time", "target"], rows)
+    rows = []
+    for length in (12_500, 50_000):
+        x = stensor(jnp.ones(length))
+        memory = jax.jit(stabilize(jnp.convolve)).lower(x, x).compile().memory_analysis()
+        rows.append([length, memory.temp_size_in_bytes / 2**20])
+    title = "JAX, the full convolution of two sequences"
+    print_table(title, ["length of each", "working memory, MB"], rows)
+
+
 CONVOLUTION = """
 import re, sys, time, torch, lowbit
 torch.set_num_threads(1)
@@ -213,3 +243,4 @@ if __name__ == "__main__":
     compiled_table()
     elimination_table()
     convolution_table()
+    jax_table()

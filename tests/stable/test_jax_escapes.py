@@ -23,6 +23,9 @@ from lowbit.jax_backend._stable._expansions import USER_RULES
 from tests.stable.values import assert_near, precision, two_to
 
 eager_and_jitted = pytest.mark.parametrize("prepare", [lambda f: f, jax.jit], ids=["eager", "jit"])
+mostly_jitted = pytest.mark.parametrize(
+    "prepare", [pytest.param(lambda f: f, marks=pytest.mark.whole), jax.jit], ids=["eager", "jit"]
+)
 needs_trace_keys = pytest.mark.skipif(
     not hasattr(jax, "make_user_context"), reason="this JAX rounds constants before lowbit can look"
 )
@@ -35,6 +38,11 @@ def assert_all_near(found, cases, tolerance):
         print(name)  # Shown if it fails.
         assert isinstance(found[name], STensor)
         assert_near(found[name].ravel()[-1], wanted, tolerance)
+
+
+def quick_first(cases, count):
+    """The others are left to the whole suite."""
+    return [pytest.param(x, marks=[pytest.mark.whole] * (n >= count)) for n, x in enumerate(cases)]
 
 
 def all_of(cases):
@@ -93,7 +101,7 @@ FROM_CONSTANTS = {
 
 
 @needs_trace_keys
-@eager_and_jitted
+@mostly_jitted
 def test_constants_that_jax_would_round(prepare):
     assert_all_near(prepare(stabilize(all_of(FROM_CONSTANTS)))(jnp.ones(2)), FROM_CONSTANTS, 3e-7)
 
@@ -116,8 +124,15 @@ def test_plain_jax_is_left_as_it_was():
     assert scaled(x).tolist() == [1, 0]
     assert before == [table[key] for _, table, key in _internals.replaceable()]
     assert len(seen) == 1
+
+
+@needs_trace_keys
+@pytest.mark.whole
+def test_constants_beside_float32_where_there_is_float64():
     with precision("float64"):
-        assert_near(stabilize(lambda x: x * 1e-60 * CLOSED_OVER[1])(x), [TINY**2] * 2, 3e-7)
+        found = stabilize(lambda x: x * 1e-60 * jnp.float32(1e-60))(jnp.ones(2, "float32"))
+        assert found.dtype == jnp.float32
+        assert_near(found, [TINY**2] * 2, 3e-7)
 
 
 @jax.custom_vjp
@@ -136,7 +151,7 @@ EXPONENTIALS = {
 }
 
 
-@pytest.mark.parametrize("name", EXPONENTIALS)
+@pytest.mark.parametrize("name", quick_first(EXPONENTIALS, 2))
 def test_recomputation_and_custom_functions_of_what_is_closed_over(name):
     w = jnp.array([-200.0, -201])
 
@@ -164,7 +179,7 @@ INNER_PROGRAMS = {
 }
 
 
-@eager_and_jitted
+@mostly_jitted
 def test_primitives_that_hold_programs(prepare):
     found = prepare(stabilize(all_of(INNER_PROGRAMS), strict=True))(jnp.full(3, 2.0**-100))
     assert_all_near(found, INNER_PROGRAMS, 2e-7)
@@ -208,7 +223,7 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("name", CALLS)
+@pytest.mark.parametrize("name", quick_first(CALLS, 3))
 def test_batch_statistics_and_random_streams_move_on(name):
     def new():
         return nnx.Sequential(
@@ -276,7 +291,7 @@ def test_a_result_that_is_lost(name, function):
     assert jax.jit(stabilize(function))(jnp.array(5000.0)).isnan().all()
 
 
-@eager_and_jitted
+@mostly_jitted
 def test_zeros_and_infs_that_are_meant(prepare):
     def exact_ones(x):
         rounded = lowbit.fake_quantize(x**-20, "fp8")
@@ -331,6 +346,7 @@ def test_strict_refuses_by_name_whatever_the_values(prepare):
     assert prepare(mixed)(jnp.ones(())).item() == pytest.approx(-math.sin(1))
 
 
+@pytest.mark.whole
 def test_a_users_rule(cube):
     def by_parts(x, factor):
         assert isinstance(x, STensor)
@@ -371,7 +387,7 @@ def test_what_data_means():
         stabilize(lambda x: stensor(x).scale, data="value")(x)
 
 
-@eager_and_jitted
+@mostly_jitted
 def test_lowbits_own_measurements_inside(prepare, caplog):
     def measured(x):
         y = jnp.exp(x)

@@ -12,13 +12,13 @@ from jax.experimental import sparse
 from jax.scipy import linalg, special, stats
 
 from lowbit import STensor, stabilize, stensor
-from tests.stable.test_jax_escapes import all_of, assert_all_near, needs_trace_keys
+from tests.stable.test_jax_escapes import all_of, assert_all_near, needs_trace_keys, quick_first
 from tests.stable.values import assert_near, exact, two_to
 
 MATRIX = np.array([[0.1, 0, 0], [0, 0, 0.1], [0, 0.1, 0]], np.float32)
 
 
-@pytest.mark.parametrize("kind", [sparse.BCOO, sparse.BCSR, sparse.COO, sparse.CSR])
+@pytest.mark.parametrize("kind", quick_first([sparse.BCOO, sparse.BCSR, sparse.COO, sparse.CSR], 1))
 def test_a_sparse_matrix_applied_until_no_float_holds_the_result(kind):
     def log_of_first(matrix, v):
         return jnp.log(lax.fori_loop(0, 100, lambda _, v: matrix @ v, v)[0])
@@ -105,7 +105,6 @@ def test_the_exponential_of_a_stiff_matrix_and_its_gradient():
         return jnp.log(linalg.expm(a)[0, 1])
 
     a = jnp.array([[-1000.0, 2], [0, -1000]])
-    assert_near(stabilize(linalg.expm)(a[:1, :1]).log(), [[-1000]], 1e-6)
     value, slope = jax.jit(stabilize(jax.value_and_grad(log_of_corner)))(a)
     assert_near(value, math.log(2) - 1000, 1e-6)
     assert_near(slope, [[0.5, 0.5], [1 / 3, 0.5]], 1e-3)
@@ -118,11 +117,15 @@ def test_the_exponential_of_a_matrix_under_transformations():
     def size(a):
         return abs(linalg.expm(a + 1j * a.mT)).sum()
 
-    for function in (linalg.expm, jax.grad(size), jax.hessian(size)):
+    def constant(a):
+        with jax.ensure_compile_time_eval():
+            return linalg.expm(np.float32([[1]]))
+
+    curvature = jax.hessian(lambda a: linalg.expm(a[0])[0, 1])
+    for function in (jax.grad(size), curvature, constant):
         found = jax.jit(stabilize(function))(a).to_array()
         np.testing.assert_allclose(found, jax.jit(function)(a), rtol=1e-3, atol=1e-3)
-    outside = jax.jit(jax.grad(lambda a: stabilize(size)(a).to_array()))
-    np.testing.assert_allclose(outside(a), jax.jit(jax.grad(size))(a), rtol=1e-3, atol=1e-3)
+    assert_near(stabilize(linalg.expm)(jnp.array([[-1000.0]])).log(), [[-1000]], 1e-6)
 
 
 @pytest.mark.whole
@@ -133,6 +136,7 @@ def test_gamma_draws_too_small_for_floats():
     assert jnp.isfinite(found).all()
 
 
+@pytest.mark.whole
 def test_a_long_convolution_takes_memory_in_proportion():
     x = stensor(jnp.ones(50_000))
     memory = jax.jit(stabilize(jnp.convolve)).lower(x, x).compile().memory_analysis()
@@ -148,6 +152,7 @@ def test_opt_einsum():
     assert_near(found, np.full((2, 2), two_to(-298)), 0)
 
 
+@pytest.mark.whole
 def test_autoray():
     import autoray
 

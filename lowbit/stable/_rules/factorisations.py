@@ -97,7 +97,7 @@ def lu(a: Number) -> tuple[Number, Any, Any]:
         indices = (a.xp.astype(each, a.arange(0).dtype) for each in (pivots, order))
         return holds & _is_tame(factors), (scaled, *indices)
 
-    return _first_that_holds(attempt, lambda: _exact_lu(a), a)
+    return _first_that_holds(attempt, lambda: _exact_lu(a, _block(a)), a)
 
 
 def solve_triangular(a: Number, b: Number, lower: bool, unit: bool) -> Number:
@@ -116,7 +116,7 @@ def solve_triangular(a: Number, b: Number, lower: bool, unit: bool) -> Number:
         x = from_plain(backend, backend._solve_triangular(left, right, lower, unit))
         return left_holds & right_holds & _is_tame(x), _times_two_to(x, up).astype(own)
 
-    return _first_that_holds(attempt, lambda: _exact_solve(a, b, lower, unit), a)
+    return _first_that_holds(attempt, lambda: _exact_solve(a, b, lower, unit, _block(a)), a)
 
 
 def _times_two_to(floats: Number, shift: Array) -> Number:
@@ -124,11 +124,18 @@ def _times_two_to(floats: Number, shift: Array) -> Number:
     return Complex(*parts) if isinstance(floats, Complex) else parts[0]
 
 
-def _exact_lu(a: Number) -> tuple[Number, Any, Any]:
+def _block(a: Number) -> int:
+    """Each block is a loop to compile, even where it never runs, so traced code has only a few."""
+    if a.real.backend.is_concrete(a.real.mantissa):
+        return _BLOCK
+    return max(_BLOCK, -(-min(a.shape[-2:]) // 4))
+
+
+def _exact_lu(a: Number, block: int) -> tuple[Number, Any, Any]:
     *batch, height, width = a.shape
     xp, backend, steps = a.xp, a.real.backend, min(height, width)
-    if steps > _BLOCK:
-        return _lu_by_halves(a, steps // 2)
+    if steps > block:
+        return _lu_by_halves(a, steps // 2, block)
     rows, columns = a.arange(height), a.arange(width)
 
     def step(k: int, state: tuple[Number, Any, Any]) -> tuple[Number, Any, Any]:
@@ -151,13 +158,13 @@ def _exact_lu(a: Number) -> tuple[Number, Any, Any]:
     return backend._fold(steps, step, (a.normal(), order[..., :steps], order))
 
 
-def _lu_by_halves(a: Number, half: int) -> tuple[Number, Any, Any]:
+def _lu_by_halves(a: Number, half: int, block: int) -> tuple[Number, Any, Any]:
     xp = a.xp
-    left, pivots, order = _exact_lu(a[..., :half])
+    left, pivots, order = _exact_lu(a[..., :half], block)
     right = _rows(a[..., half:], order)
-    top = _exact_solve(left[..., :half, :], right[..., :half, :], lower=True, unit=True)
+    top = _exact_solve(left[..., :half, :], right[..., :half, :], True, True, block)
     corner, more_pivots, reorder = _exact_lu(
-        right[..., half:, :] - matmul(left[..., half:, :], top)
+        right[..., half:, :] - matmul(left[..., half:, :], top), block
     )
     upper = concatenate([left[..., :half, :], top], -1)
     lower = concatenate([_rows(left[..., half:, :], reorder), corner], -1)
@@ -169,15 +176,15 @@ def _lu_by_halves(a: Number, half: int) -> tuple[Number, Any, Any]:
     )
 
 
-def _exact_solve(a: Number, b: Number, lower: bool, unit: bool) -> Number:
+def _exact_solve(a: Number, b: Number, lower: bool, unit: bool, block: int) -> Number:
     if not lower:
-        return _exact_solve(a.flip(-2, -1), b.flip(-2), True, unit).flip(-2)
+        return _exact_solve(a.flip(-2, -1), b.flip(-2), True, unit, block).flip(-2)
     size, backend = a.shape[-1], a.real.backend
-    if size > _BLOCK:
+    if size > block:
         half = size // 2
-        top = _exact_solve(a[..., :half, :half], b[..., :half, :], True, unit)
+        top = _exact_solve(a[..., :half, :half], b[..., :half, :], True, unit, block)
         rest = b[..., half:, :] - matmul(a[..., half:, :half], top)
-        return concatenate([top, _exact_solve(a[..., half:, half:], rest, True, unit)], -2)
+        return concatenate([top, _exact_solve(a[..., half:, half:], rest, True, unit, block)], -2)
     rows = a.arange(size)[:, None]
 
     def step(k: int, x: Number) -> Number:
