@@ -282,7 +282,7 @@ def decaying(x):
     [
         ("zeta", lambda x: special.zeta(x, 2.0)),
         ("regularized_incomplete_beta", lambda x: special.betainc(x, 2.0, 0.25)),
-        ("tridiagonal_solve", decaying),
+        pytest.param("tridiagonal_solve", decaying, marks=pytest.mark.whole),
     ],
 )
 def test_a_result_that_is_lost(name, function):

@@ -94,6 +94,7 @@ if hasattr(special, "erfcx"):
     )
 
 
+@pytest.mark.whole
 def test_far_tails():
     # The arguments are rounded on their way, and a tail magnifies that a thousandfold.
     assert_all_near(jax.jit(stabilize(all_of(TAILS)))(jnp.ones(())), TAILS, 2e-4)
