@@ -50,8 +50,8 @@ def holding(fn: Callable[..., Any], objects: dict[str, Any]) -> Callable[..., An
         return fn
     if type(fn) is functools.partial:
         parts = enumerate((fn.func, *fn.args))
-        others = [holding(part, objects.get(f"part {place}", {})) for place, part in parts]
-        return functools.partial(*others, **fn.keywords)
+        first, *args = (holding(part, objects.get(f"part {place}", {})) for place, part in parts)
+        return functools.partial(first, *args, **fn.keywords)
     if not inspect.isfunction(fn):
         owner = objects["self"]
         return types.MethodType(fn.__func__, owner) if inspect.ismethod(fn) else owner

@@ -67,7 +67,8 @@ def _scatter_in_turn(
 
     def step(flat: jax.Array, pair: tuple[jax.Array, jax.Array]) -> tuple[jax.Array, None]:
         place, update = pair
-        return flat.at[place].set(*combine(flat[place], update), mode="drop"), None
+        (combined,) = combine(flat[place], update)
+        return flat.at[place].set(combined, mode="drop"), None
 
     if 0 in (x.size, updates.size):
         return x
