@@ -149,6 +149,30 @@ def watching_jax():
     print_table("A jitted Flax transformer, 4 x 128: time over the plain run's", header, rows)
 
 
+def narrowing_jax():
+    model, x = Transformer(None), jax.random.normal(jax.random.key(0), (4, 128, 512))
+    wide = jax.jit(model.init)(jax.random.key(1), x), x
+    rows = []
+    for name, function in (("forward", model.apply), ("gradient", jax.grad(model.apply))):
+        jitted = jax.jit(function)
+        tools = {
+            "float16": lowbit.watch(jitted, fits="fp16"),
+            "bfloat16": lowbit.drift(jitted, "bf16"),
+        }
+        row = [name, 1.5]
+        for dtype, tool in tools.items():
+            narrow = jax.tree.map(lambda leaf, dtype=dtype: leaf.astype(dtype), wide)
+            calls = {
+                "plain": lambda f=jitted, n=narrow: jax.block_until_ready((f(*wide), f(*n))),
+                "tool": lambda tool=tool: str(jax.block_until_ready(tool(*wide))[1]),
+            }
+            times = best_times(calls, rounds=3)
+            row.append(times["tool"] / times["plain"])
+        rows.append(row)
+    header = ["pass", "target", "watch(fits=FP16)", "drift(BF16)"]
+    print_table("The same: time over the plain wide and narrow runs together", header, rows)
+
+
 if __name__ == "__main__":
     logging.getLogger("torchao").setLevel(logging.ERROR)
     detecting()
@@ -157,3 +181,4 @@ if __name__ == "__main__":
     predicting_torch(t5)
     many_origins()
     watching_jax()
+    narrowing_jax()

@@ -2,7 +2,7 @@
 
 from lowbit.jax_backend._arrays import Arrays
 from lowbit.jax_backend._layers import _training
-from lowbit.jax_backend._overflow import _watcher
+from lowbit.jax_backend._overflow import _drifter, _watcher
 from lowbit.jax_backend._stable import _array, _calls, _context
 
 
@@ -10,6 +10,7 @@ class JaxBackend(Arrays):
     _train = staticmethod(_training.train)
     _claims = staticmethod(_watcher.claims)
     _watcher = staticmethod(_watcher.watcher)
+    _drifter = staticmethod(_drifter.drifter)
     _lift = staticmethod(_array.lift)
     _stabilized = staticmethod(_calls.stabilized)
     _is_unlimited = staticmethod(_context.is_unlimited)

@@ -244,12 +244,38 @@ def shard_count(lowering: object) -> int:
     return getattr(axes, "num_devices", 1)
 
 
-def is_debugging(equation: JaxprEqn) -> bool:
-    return equation.primitive.name.startswith("debug_")
+def mapped_axes(params: Params) -> dict[str, int]:
+    """Those of a shard_map, with their sizes."""
+    options = shard_map_of(params)[1].keywords  # type: ignore[attr-defined]
+    return {name: n for name, n in options["mesh"].shape.items() if name in options["axis_names"]}
 
 
-def has_effects_beyond_debugging(closed: ClosedJaxpr) -> bool:
-    return any("Debug" not in type(effect).__name__ for effect in closed.effects)
+def bind_unchecked(equation: JaxprEqn, operands: Sequence[Any], params: Params) -> list[jax.Array]:
+    """As `bind`, but also in a shard_map that does not keep track of what varies among devices."""
+    if equation.primitive.name == "psum_invariant":
+        return jax.lax.psum(list(operands), _parameter(params, "axes"))
+    if equation.primitive.name == "all_gather_invariant":
+        name, axis, tiled = (
+            _parameter(params, key) for key in ("axis_name", "all_gather_dimension", "tiled")
+        )
+        return [jax.lax.all_gather(operands[0], name, axis=axis, tiled=tiled)]
+    return bind(equation, operands, params)
+
+
+def fills_with_nan(equation: JaxprEqn) -> bool:
+    """Whether it is a gather that does so for an index out of bounds, if it gathers floats."""
+    if equation.primitive.name != "gather":
+        return False
+    mode, fill = (_parameter(equation.params, name) for name in ("mode", "fill_value"))
+    return mode == jax.lax.GatherScatterMode.FILL_OR_DROP and (fill is None or bool(fill != fill))
+
+
+def is_draw(equation: JaxprEqn) -> bool:
+    """Whether it calls one of the samplers of `jax.random`."""
+    if equation.primitive.name not in ("jit", "pjit"):
+        return False
+    source = _attribute(called(equation), "jaxpr.debug_info.func_src_info") or ""
+    return os.path.join("jax", "_src", "random") in source
 
 
 def name_stack(equation: JaxprEqn) -> list[Mark]:
@@ -308,7 +334,7 @@ def check_name_stacks() -> None:
 @functools.cache
 def missing_details() -> list[str]:
     """What a report can do without, if it says so."""
-    closed, equations = _sample()
+    equations = _sample()[1]
     sine = next(each for each in equations if each.primitive is jax.lax.sin_p)
     known = map(inspect.unwrap, (jax.nn.softmax, jax.scipy.special.erf))
     found = {
@@ -317,9 +343,6 @@ def missing_details() -> list[str]:
         ),
         f"the files {' and '.join(_FUNCTION_FILES)}, so functions go by their parts' names": all(
             holds_named_functions(inspect.getfile(function)) for function in known
-        ),
-        "the names debug_* and Debug*, so jax.debug may print twice, or spoil a prediction": (
-            any(map(is_debugging, equations)) and not has_effects_beyond_debugging(closed)
         ),
     }
     return [f"This JAX lacks {what}." for what, is_there in found.items() if not is_there]

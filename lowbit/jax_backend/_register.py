@@ -17,7 +17,7 @@ from typing import Any, Callable, Generic, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
+from jax.extend.core import JaxprEqn, Primitive
 from jax.interpreters import ad, batching, mlir
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -195,6 +195,14 @@ _OPERATORS: dict[str, _Operator[Any]] = {}
 
 def register(backend: Backend, op: Op[Plan]) -> None:
     _OPERATORS[op.name] = _Operator(backend, op)
+
+
+def declaration(equation: JaxprEqn, operands: Sequence[Any]) -> tuple[Op[Any], Call[Any]] | None:
+    """The operator and its call, if the equation is one of lowbit's."""
+    operator = _OPERATORS.get(equation.primitive.name.removeprefix("lowbit_"))
+    if operator is None or operator.primitive is not equation.primitive:
+        return None
+    return operator.op, operator._call(equation.params["settings"], operands)
 
 
 def varying_with(x: jax.Array, others: Sequence[jax.Array]) -> jax.Array:

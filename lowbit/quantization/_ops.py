@@ -60,7 +60,8 @@ class _Quantize(_FromFloats):
         return _portable.quantize(backend, call.plan, call.stream, call.examples, *call.arrays)
 
     def kept(self, backend: Backend, call: _Call, results: Sequence[Array]) -> Array:
-        back = Call(call.plan._replace(rounding="nearest"), results, shape=call.arrays[0].shape)
+        plan = call.plan._replace(rounding="nearest")
+        back = Call(plan, results, examples=call.examples, shape=call.arrays[0].shape)
         values: Array = backend._run(DEQUANTIZE, back)[0]
         return values
 

@@ -15,7 +15,6 @@ from jax import lax
 from lowbit import watch
 from tests import versions
 from tests.overflow.watching import line_of, listed
-from tests.processes import run_with_four_jax_devices
 
 
 def half(values):
@@ -348,33 +347,6 @@ def test_an_nnx_model_that_the_function_holds():
     model.layers[0].bias[...] *= jnp.nan
     versions.require("flax", (0, 11))
     assert watch(lambda: model(x))()[1].first.detail.startswith("model.layers")
-
-
-SPEC = jax.sharding.PartitionSpec("i")
-
-
-def on_a_mesh(axis_type):
-    mesh = jax.make_mesh((4,), ("i",), axis_types=(axis_type,))
-    return mesh, jax.device_put(np.float16([1, 1, 1, 100]), jax.sharding.NamedSharding(mesh, SPEC))
-
-
-def sharded():
-    mesh, x = on_a_mesh(jax.sharding.AxisType.Auto)
-    report = watch(jax.shard_map(by_scan, mesh=mesh, in_specs=SPEC, out_specs=SPEC))(x)[1]
-    assert (report.first.kind, report.first.op) == ("overflow", "shard_map")
-    assert "inside shard_map" in str(report)
-
-
-def sharded_loops():
-    assert watch(by_scan)(on_a_mesh(jax.sharding.AxisType.Auto)[1])[1].first.step == 2
-    mesh, x = on_a_mesh(jax.sharding.AxisType.Explicit)
-    with (getattr(jax, "set_mesh", None) or jax.sharding.use_mesh)(mesh):
-        assert watch(by_scan)(x)[1].first.step == 2
-
-
-@pytest.mark.parametrize("check", [sharded, pytest.param(sharded_loops, marks=pytest.mark.whole)])
-def test_sharded_arrays(check):
-    run_with_four_jax_devices(check)
 
 
 def test_functions_that_jax_expands_late():

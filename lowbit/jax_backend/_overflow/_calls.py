@@ -6,19 +6,28 @@ the string and the model's structure. Calls with equal shells share one compiled
 
 from __future__ import annotations
 
+import contextlib
 import enum
-from collections.abc import Sequence
-from typing import Any, Callable
+import weakref
+from collections.abc import Mapping, MutableMapping, Sequence
+from typing import Any, Callable, NamedTuple, TypeVar
 
 import jax
 import numpy as np
 from jax.extend.core import ClosedJaxpr
 from jax.tree_util import PyTreeDef
 
+from lowbit import _native
 from lowbit.jax_backend import _nnx
 from lowbit.jax_backend._overflow import _scopes
+from lowbit.jax_backend._overflow._held import JITTED, Held
 
 ARRAY_TYPES = (jax.Array, np.ndarray, np.generic)
+# A jitted function promises not to change, so `watch(jitted)(x)` compiles once.
+_of_jitted: MutableMapping[object, jax.stages.Wrapped] = weakref.WeakKeyDictionary()
+
+Setting = TypeVar("Setting")
+Found = TypeVar("Found")
 
 
 class _Slot(enum.Enum):
@@ -67,28 +76,112 @@ def emptied(nest: object, traced: tuple[type, ...]) -> tuple[Shell, list[jax.Arr
     return Shell(tree, slots, graph, both), arrays, objects
 
 
-def labels(shell: Shell, arrays: Sequence[jax.Array]) -> list[str]:
+class Call(NamedTuple):
+    held: Held
+    shell: Shell
+    arrays: Sequence[jax.Array]
+    numbers: tuple[int, ...]  # Which of the arrays were Python floats.
+
+
+class Traced(NamedTuple):
+    closed: ClosedJaxpr
+    shell: Shell  # Of what the jaxpr gives: the result, and the new NNX state.
+    returned: list[int]  # Which of those arrays are the result's.
+
+
+def labels(call: Call) -> list[str]:
     paths = {
         id(leaf): name + jax.tree_util.keystr(path)
-        for name, nest in shell.filled(arrays)[0].items()
+        for name, nest in call.shell.filled(call.arrays)[0].items()
         for path, leaf in jax.tree_util.tree_leaves_with_path(nest)
     }
-    return [paths.get(id(x), "an input") for x in arrays]
+    return [paths.get(id(x), "an input") for x in call.arrays]
 
 
 def trace(
-    fn: Callable[..., Any], shell: Shell, arrays: Sequence[jax.Array]
-) -> tuple[ClosedJaxpr, Shell]:
-    """The call's jaxpr, and the shell of what that gives: the result, and the new NNX state."""
-    shells = []
+    call: Call,
+    extras: Sequence[tuple[object, jax.Array]] = (),
+    others: Mapping[int, object] | None = None,
+    prepare: Callable[[Sequence[object]], None] = lambda objects: None,
+) -> Traced:
+    """`extras` are more arguments, each after the array that fn holds and it replaces, or None.
+    `others` replace more of what fn holds, by `id`. `prepare` may change the copied NNX objects."""
+    held, found = call.held, []
 
-    def flat(*leaves: jax.Array) -> list[jax.Array]:
-        nest, objects = shell.filled(leaves)
+    def flat(leaves: list[jax.Array], weights: list[jax.Array]) -> list[jax.Array]:
+        nest, objects = call.shell.filled(leaves)
+        prepare(objects)
         args, kwargs = nest.pop("args"), nest.pop("kwargs")
-        with _scopes.named_scopes(objects):
-            result = _nnx.holding(fn, nest)(*args, **kwargs)
-        outer, outputs, _ = emptied((result, _nnx.split(objects)[1]), (jax.Array,))
-        shells.append(outer)
+        new = {id(held.objects[name]): each for name, each in nest.items()}
+        new.update((id(old), x) for (old, _), x in zip(extras, weights) if old is not None)
+        new = held.replaced({**new, **(others or {})})
+        modules = [new.get(id(each), each) for each in held.modules]
+        modules += filter(_scopes.is_equinox, jax.tree.leaves((args, kwargs), _scopes.is_equinox))
+        with _scopes.named_scopes([*objects, *modules]):
+            result = new.get(id(held.fn), held.fn)(*args, **kwargs)
+        shell, outputs, _ = emptied((result, _nnx.split(objects)[1]), (jax.Array,))
+        own = set(map(id, emptied(result, (jax.Array,))[1]))
+        found.append((shell, [i for i, x in enumerate(outputs) if id(x) in own]))
         return outputs
 
-    return jax.make_jaxpr(flat)(*arrays), shells[-1]
+    return Traced(jax.make_jaxpr(flat)(list(call.arrays), [x for _, x in extras]), *found[-1])
+
+
+class _Constants:
+    """The arrays that fn holds. They are compiled in, so others need another program."""
+
+    def __init__(self, held: Held) -> None:
+        self._arrays = [x for x in held.arrays if not isinstance(x, jax.core.Tracer)]
+        self._key = tuple(map(id, self._arrays))
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Constants) and self._key == other._key
+
+
+def _program(get_fn: Callable[[], object]) -> jax.stages.Wrapped:
+    def watched(key: tuple[Any, ...], shell: Shell, arrays: list[jax.Array]) -> Any:
+        run, setting, numbers, *_ = key
+        return run(Call(Held(get_fn()), shell, arrays, numbers), setting)
+
+    return jax.jit(watched, static_argnums=0)
+
+
+def compiled(
+    fn: Callable[..., Any],
+    run: Callable[[Call, Setting], tuple[Shell, list[jax.Array], Found]],
+    setting: Setting,
+) -> Callable[..., tuple[Any, Found]]:
+    """Hands each call of `fn` to `run`, under `jax.jit`. That gives the shell and the arrays of a
+    `Traced`, and what it found."""
+    if type(fn) is JITTED and fn not in _of_jitted:
+        _of_jitted[fn] = _program(weakref.ref(fn))
+    program = _of_jitted[fn] if type(fn) is JITTED else _program(lambda: fn)
+
+    def attempt(held: Held, nest: object, traced: tuple[type, ...]) -> tuple[Any, Found]:
+        shell, arrays, objects = emptied(nest, traced)
+        numbers = tuple(i for i, x in enumerate(arrays) if type(x) is float)
+        key = run, setting, numbers, _native.enabled, _Constants(held)
+        results, outputs, found = program(key, shell, arrays)
+        (result, state), _ = results.filled(outputs)
+        _nnx.update(objects, state)
+        return result, found
+
+    def called(*args: Any, **kwargs: Any) -> tuple[Any, Found]:
+        held = Held(fn)  # What it holds may change.
+        nest = {**held.objects, "args": args, "kwargs": kwargs}
+        if any(type(leaf) is float for leaf in jax.tree.leaves(nest)):
+            # Traced, a learning rate can change without a new compilation. But it may be static.
+            with contextlib.suppress(TypeError, ValueError):
+                return attempt(held, nest, (*ARRAY_TYPES, float))
+        try:
+            return attempt(held, nest, ARRAY_TYPES)
+        except (jax.errors.ConcretizationTypeError, jax.errors.TracerArrayConversionError) as error:
+            raise TypeError(
+                "lowbit traces fn as jax.jit does, but fn needs an array's value in Python (see "
+                "above): watch the part that can be jitted, and use detect_overflow for the rest"
+            ) from error
+
+    return called

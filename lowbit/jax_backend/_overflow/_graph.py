@@ -8,231 +8,236 @@ rearranges, so it shares that probe. A loop's body would be a block of its own.
 from __future__ import annotations
 
 import itertools
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.core import AbstractValue, ShapedArray
-from jax.extend.core import ClosedJaxpr, JaxprEqn
+from jax.extend.core import ClosedJaxpr
 
+from lowbit._op import Loss
 from lowbit.formats import _BY_DTYPE, Format
-from lowbit.jax_backend import _internals
+from lowbit.jax_backend import _internals, _register
 from lowbit.jax_backend._internals import Flow, flow_of
 from lowbit.jax_backend._overflow import _places
+from lowbit.jax_backend._overflow._nodes import PARTS, Block, Clamp, Node, Probe, Step, name_of
+from lowbit.jax_backend._overflow._rounding import Rounding
 from lowbit.jax_backend._walk import Path, Walk
-from lowbit.overflow._watching import families
-from lowbit.overflow._watching.families import ELEMENTWISE, SHRINKING, F, Family, Promoted
-from lowbit.overflow._watching.measure import Gauge, gauge
+from lowbit.overflow._watching import families, origins
+from lowbit.overflow._watching.families import ELEMENTWISE, SHRINKING, F
+from lowbit.overflow._watching.ledger import Doubt
+from lowbit.overflow._watching.measure import gauge
 
 # Their result has the values of their operand, so it needs no probe of its own.
 _REARRANGING = {"reshape", "squeeze", "transpose", "rev", "broadcast_in_dim", "stop_gradient"}
-_REARRANGING |= {"name", "sharding_constraint", "copy"}
-_PARTS = {"complex64": "float32", "complex128": "float64"}
-_UNSEEN = {"shard_map", "xla_pmap", "pallas_call", "custom_linear_solve"}
+_REARRANGING |= {"name", "sharding_constraint", "copy", "pvary", "reshard"}
 
 
-@dataclass(eq=False)
-class Probe:
-    """One survey, which is a row of its block's table."""
-
-    gauge: Gauge
-    size: int
-    block: Block
-    row: int
+class Input(NamedTuple):
+    aval: ShapedArray  # As it is given. The jaxpr may take it in a narrower dtype, or not at all.
+    label: str
 
 
-@dataclass(eq=False)
-class Node:
-    """A value."""
-
-    aval: ShapedArray
-    held: np.dtype[Any] | None  # Its dtype when the program runs. None if it is not an array.
-    literal: np.ndarray[Any, Any] | None = None
-    probe: Probe | None = None
-    exact: Probe | None = None  # On the value before it was rounded. It may be `probe`.
-    wide: bool = False  # In a prediction: it would stay in float32.
-    weight: bool = False
-    predicted: bool = False
-    masked: bool = False  # It is made of integers, some of which may stem from a cast of inf.
-    label: str = ""  # For an argument, its path.
-
-
-@dataclass(eq=False)
-class Step:
-    path: Path
-    position: int
-    family: Family
-    inputs: list[Node]
-    flow: Flow | None
-    outputs: list[Node] = field(default_factory=list)
-    blocks: list[Block] = field(default_factory=list)
-    widened: bool = False  # It is computed in float32, to see the result before rounding.
-    backward: bool = False
-
-    @property
-    def eqn(self) -> JaxprEqn:
-        return self.path[-1]
-
-    @property
-    def name(self) -> str:
-        return self.eqn.primitive.name
-
-    def carried(self, block: Block) -> list[Node]:
-        """The results of one of its blocks that the next turn of the loop reads."""
-        return block.results[: self.flow.carried if self.flow else 0]
-
-
-@dataclass(eq=False)
-class Block:
-    """Steps that run together: the program, a loop's body or condition, or a branch."""
-
-    number: int
-    loops: tuple[Step, ...]  # Those around it, outermost first.
-    params: list[Node] = field(default_factory=list)
-    steps: list[Step] = field(default_factory=list)
-    results: list[Node] = field(default_factory=list)
-    probes: list[Probe] = field(default_factory=list)
-
-    def sites(self) -> list[tuple[Step, Node]]:
-        """The results at which trouble can begin."""
-        computing = [step for step in self.steps if not step.blocks and step.family is not F.MOVE]
-        return [
-            (step, node)
-            for step in computing
-            for node in step.outputs
-            if node.probe is not None and all(node.probe is not x.probe for x in step.inputs)
-        ]
-
-    def nested(self) -> Iterator[Block]:
-        yield self
-        for step in self.steps:
-            for block in step.blocks:
-                yield from block.nested()
+class Options(NamedTuple):
+    measured: bool = True  # Without probes, it is only run.
+    again: bool = False  # The program has run already, so what only prints or logs is left out.
+    whole_draws: bool = False  # A random draw is one step.
+    rounding: Rounding | None = None
 
 
 class Graph(Walk[Node]):
-    """With `lifted`, the jaxpr was traced in bfloat16 only to learn which values would be narrow.
-    They are held in float32."""
-
     def __init__(
-        self, closed: ClosedJaxpr, fits: Format | None, lifted: bool, labels: list[str]
+        self,
+        closed: ClosedJaxpr,
+        inputs: Sequence[Input],
+        names: Mapping[int, str],
+        options: Options,
     ) -> None:
+        """`names` has those of constants, by `id`."""
         _internals.check_name_stacks()
-        self.fits, self.lifted = fits, lifted
+        self.options, self._names = options, names
         self.constants: dict[Node, jax.Array] = {}
-        self.unseen: set[str] = set()
+        # What a report on it has to say, whatever the values.
+        self.fits: Format | None = None
+        self.notes: list[str] = []
+        self.doubts: list[Doubt] = []
         self._numbers, self._positions = itertools.count(), itertools.count()
         self.main = self._block = Block(next(self._numbers), ())  # `_block` is being filled.
-        self.main.params = [self._measured(self.main, aval) for aval in closed.in_avals]
-        for node, label in zip(self.main.params, labels):
-            node.label = label
-        self.main.results = self.run(closed, self.main.params)
+        taken = [self._given(aval, *each) for aval, each in zip(closed.in_avals, inputs)]
+        self.main.params = taken + [self._node(each.aval) for each in inputs[len(taken) :]]
+        self.main.results = self.run(closed, taken)
         _mark_backward(self.main, {node: [False] for node in self.main.results})
 
-    def _node(self, aval: Any, **fields: Any) -> Node:
-        dtype = aval.dtype if isinstance(aval, ShapedArray) else None
-        lifts = self.lifted and _name(dtype) == "bfloat16"
-        return Node(aval, np.dtype("float32") if lifts else dtype, **fields)
+    def steps(self) -> Iterator[Step]:
+        return (step for block in self.main.nested() for step in block.steps)
 
-    def _measured(
-        self, block: Block, aval: AbstractValue, wide: bool = False, exact: bool = False
-    ) -> Node:
+    def _format_for(self, aval: Any) -> Format | None:
+        """The one that its dtype stands in for."""
+        rounding, dtype = self.options.rounding, name_of(getattr(aval, "dtype", None))
+        return rounding.fmt if rounding and dtype in rounding.stand_ins else None
+
+    def _node(self, aval: Any) -> Node:
+        held = aval.dtype if isinstance(aval, ShapedArray) else None
+        if held is not None and self._format_for(aval) and held.itemsize < 4:
+            held = np.dtype("float32")
+        return Node(aval, held, self._block)
+
+    def _probe(self, size: int, dtype: str, fmt: Format | None) -> Probe | None:
+        if not self.options.measured:
+            return None
+        probes = self._block.probes
+        probes.append(Probe(gauge(dtype, fmt), size, self._block, len(probes)))
+        return probes[-1]
+
+    def _measured(self, aval: AbstractValue, exact: bool = False) -> Node:
         """With `exact`, the probe reads the value in float32, before it is rounded."""
-        node = self._node(aval, wide=wide)
-        dtype = _PARTS.get(_name(node.held), _name(node.held))
-        if dtype in _BY_DTYPE:
-            fmt = gauge(dtype, None if wide else self.fits).fmt
-            node.predicted = fmt != _BY_DTYPE[dtype]
-            node.probe = _probe(block, node, "float32" if exact else dtype, fmt)
-            node.exact = node.probe if exact or node.predicted else None
+        node = self._node(aval)
+        if node.is_float:
+            dtype = PARTS.get(name_of(node.held), name_of(node.held))
+            size = node.size * (2 if name_of(node.held) in PARTS else 1)
+            fmt = self._format_for(aval) or _BY_DTYPE[dtype]
+            node.probe = self._probe(size, "float32" if exact else dtype, fmt)
+            node.exact = node.probe if exact else None
+        return node
+
+    def _given(self, aval: Any, given: Any, label: str) -> Node:
+        outer, self._block = self._block, self.main
+        node = self._measured(aval)
+        node.label, node.rounded = label, self._format_for(aval) is not None
+        node.converted = node.rounded or (node.is_float and aval.dtype != given.dtype)
+        if node.converted and node.probe:
+            dtype = node.held if node.rounded else given.dtype
+            node.exact = self._probe(node.size, name_of(dtype), node.probe.gauge.fmt)
+        self._block = outer
         return node
 
     def constant(self, value: jax.Array, aval: AbstractValue) -> Node:
-        node = self._measured(self.main, aval)
-        node.weight, node.label, self.constants[node] = True, "a constant", value
+        node = self._given(aval, aval, self._names.get(id(value), "a constant"))
+        self.constants[node] = value
         return node
 
     def literal(self, value: complex, aval: AbstractValue) -> Node:
         node = self._node(aval)
         node.literal = np.asarray(value, node.aval.dtype)
+        if self.options.rounding and self._format_for(aval):
+            node.literal = self.options.rounding.number(node.literal)
         return node
 
+    def call(self, path: Path, operands: list[Node]) -> Sequence[Node]:
+        if self.options.whole_draws and _internals.is_draw(path[-1]):
+            return self.equation(path, operands)
+        return super().call(path, operands)
+
     def equation(self, path: Path, operands: list[Node]) -> list[Node]:
-        if self.lifted and _internals.is_debugging(path[-1]):
-            return []  # The function itself runs too, and prints.
-        family = families.family_of(path[-1].primitive.name)
+        eqn, name = path[-1], path[-1].primitive.name
+        if self.options.again and not eqn.outvars and all(x.held is not None for x in operands):
+            return []
+        if name == "custom_linear_solve":
+            solve, constants, sides = _internals.solver(eqn.params)
+            return self.run(solve, operands[constants] + operands[sides], path)
+        family = families.family_of(name.removeprefix("lowbit_"))
         if family is F.SELECT and _internals.NAN_TO_NUM in map(_internals.function_name, path):
             family = F.REPLACE
-        step = Step(path, next(self._positions), family, operands, flow_of(path[-1]))
+        step = Step(path, next(self._positions), family, operands, flow_of(eqn))
         step.backward = _places.is_under(_internals.TRANSPOSE, path)
         self._block.steps.append(step)
         if step.flow:
-            self._control_flow(self._block, step, step.flow)
+            self._control_flow(step, step.flow)
+        elif name == "shard_map":
+            self._shard_map(step)
         else:
-            self._operation(self._block, step)
+            self._operation(step)
+        for node in step.outputs:
+            node.maker = step
         return step.outputs
 
-    def _operation(self, block: Block, step: Step) -> None:
-        family, avals = step.family, [var.aval for var in step.eqn.outvars]
-        self.unseen |= _UNSEEN & {step.name}
-        floats = [node for node in step.inputs if _name(node.held) in _BY_DTYPE]
-        narrow = [_BY_DTYPE[_name(node.aval.dtype)].bits <= 16 for node in floats]
-        promoted = [Promoted(node.wide, not node.aval.shape, node.weight) for node in floats]
-        wide = (bool(floats) and all(narrow)) or families.stays_wide(family, promoted)
-        simple = family is not F.OTHER and not _internals.jaxprs_in(step.eqn)
+    def _operation(self, step: Step) -> None:
+        family, declared = step.family, _register.declaration(step.eqn, step.inputs)
+        step.loss = declared and declared[0].loss(declared[1].plan)
+        if step.loss:
+            self._own_rounding(step, step.loss)
+            return
+        simple = family is not F.OTHER and not (declared or _internals.jaxprs_in(step.eqn))
         rounds = simple and (family in SHRINKING or family in (F.SUM, F.INVERT))
-        for aval in avals:
-            declared = _name(getattr(aval, "dtype", None))
-            stays = self.fits is not None and wide and declared in ("float32", "float64")
-            source = step.inputs[0] if step.inputs else None
-            if source is not None and _keeps_values(step, source, self._node(aval)):
-                node = self._node(aval, probe=source.probe, wide=stays, weight=source.weight)
-                node.predicted = source.predicted
-            else:
-                exact = rounds and declared == "float16"
-                node = self._measured(block, aval, stays, exact)
-                step.widened |= exact
-                if family is F.CAST and node.probe and _BY_DTYPE[node.probe.gauge.dtype].bits <= 8:
-                    node.exact = _probe(block, node, "float32", node.probe.gauge.fmt)
-            if declared.startswith(("int", "uint", "bool")) and family in ELEMENTWISE:
-                cast = family is F.CAST and bool(floats) and declared != "bool"
-                node.masked = cast or any(each.masked for each in step.inputs)
-                node.probe = _probe(block, node, "float32", None) if node.masked else None
-            step.outputs.append(node)
-        step.widened |= simple and self.lifted
+        step.outputs = [self._result(step, var.aval, rounds) for var in step.eqn.outvars]
+        exact = any(node.exact is not None and node.exact is node.probe for node in step.outputs)
+        step.widened = exact or (simple and self.options.rounding is not None)
+        if family is F.CAST and not step.outputs[0].same and step.outputs[0].probe:
+            self._cast(step, step.outputs[0], step.outputs[0].probe)
 
-    def _control_flow(self, block: Block, step: Step, flow: Flow) -> None:
-        loops = block.loops if flow.name == "cond" else (*block.loops, step)
+    def _result(self, step: Step, aval: Any, rounds: bool) -> Node:
+        node, declared = self._node(aval), name_of(getattr(aval, "dtype", None))
+        if step.inputs and _keeps_values(step, step.inputs[0], node):
+            node.same, node.probe = True, step.inputs[0].probe
+            return node
+        fmt = self._format_for(aval)
+        node = self._measured(aval, rounds and declared == "float16" and fmt is None)
+        node.rounded = fmt is not None and step.family is not F.MOVE
+        if node.rounded:
+            node.exact = self._probe(node.size, name_of(node.held), fmt)
+        if declared.startswith(("int", "uint", "bool")) and step.family in ELEMENTWISE:
+            cast = step.family is F.CAST and step.inputs[0].is_float and declared != "bool"
+            if cast or any(each.masked for each in step.inputs):
+                node.probe = self._probe(node.size, "float32", None)
+                node.masked = node.probe is not None
+        return node
+
+    def _cast(self, step: Step, node: Node, probe: Probe) -> None:
+        if _BY_DTYPE[probe.gauge.dtype].bits <= 8:
+            node.exact = self._probe(node.size, "float32", probe.gauge.fmt)
+        self._find_clamp(step, probe.gauge.fmt)
+
+    def _own_rounding(self, step: Step, loss: Loss) -> None:
+        """The first result's probe reads the floats that are left, though that may hold codes."""
+        step.outputs = [self._node(var.aval) for var in step.eqn.outvars]
+        given, node = step.inputs[0], step.outputs[0]
+        node.rounded = self._format_for(node.aval) is not None
+        dtype = "float64" if name_of(given.held) == "float64" else "float32"
+        node.probe = self._probe(given.size, dtype, None)
+        node.exact = None if loss.scaled else self._probe(given.size, dtype, loss.fmt)
+        if not loss.scaled:
+            self._find_clamp(step, loss.fmt)
+
+    def _find_clamp(self, cast: Step, fmt: Format) -> None:
+        node, clamp = cast.inputs[0], None
+        while node.maker and (node.same or node.maker.family is F.CLAMP):
+            clamp = clamp if node.same else node.maker
+            node = max(node.maker.inputs, key=lambda x: (not _is_spread(x), x.size))
+        if clamp and node.probe and not node.masked and fmt in origins.ending_near(fmt.max):
+            probe = self._probe(node.size, "float32", fmt)
+            cast.clamp = probe and Clamp(clamp, node, probe)
+
+    def _control_flow(self, step: Step, flow: Flow) -> None:
+        outer = self._block
+        repeats = (*outer.repeats, step) if step.is_loop else outer.repeats
         for jaxpr, start, stop in flow.bodies:
-            inner = self._block = Block(next(self._numbers), loops)
-            for aval, like in zip(jaxpr.in_avals[stop - start :], step.inputs[flow.first :]):
-                inner.params.append(self._measured(inner, aval, like.wide))
+            inner = self._block = Block(next(self._numbers), repeats)
+            inner.params = [self._measured(aval) for aval in jaxpr.in_avals[stop - start :]]
             inner.results = self.run(jaxpr, [*step.inputs[start:stop], *inner.params], step.path)
             step.blocks.append(inner)
-        self._block = block
-        for var, result in zip(step.eqn.outvars, inner.results):
-            step.outputs.append(self._measured(block, var.aval, result.wide))
+        self._block = outer
+        step.outputs = [self._measured(var.aval) for var in step.eqn.outvars]
+
+    def _shard_map(self, step: Step) -> None:
+        outer, jaxpr = self._block, _internals.shard_map_of(step.eqn.params)[0]
+        inner = self._block = Block(next(self._numbers), (*outer.repeats, step))
+        inner.params = [self._measured(var.aval) for var in jaxpr.invars]
+        inner.results = self.run(jaxpr, inner.params, step.path)
+        step.blocks, self._block = [inner], outer
+        step.outputs = [self._measured(var.aval) for var in step.eqn.outvars]
 
 
 def _keeps_values(step: Step, source: Node, result: Node) -> bool:
-    if source.probe is None or source.masked or result.held is None or 0 in result.aval.shape:
+    if source.literal is not None or not (source.is_float and result.is_float and result.size):
         return False
-    before, after = _name(source.aval.dtype), _name(result.aval.dtype)
+    before, after = name_of(source.aval.dtype), name_of(result.aval.dtype)
     widens = after == before or (after == "float32" and before != "float64")
     return step.name in _REARRANGING or (step.family is F.CAST and widens and before in _BY_DTYPE)
 
 
-def _name(dtype: object) -> str:
-    return getattr(dtype, "name", "")
-
-
-def _probe(block: Block, node: Node, dtype: str, fmt: Format | None) -> Probe:
-    size = math.prod(node.aval.shape) * (2 if _name(node.held) in _PARTS else 1)
-    block.probes.append(Probe(gauge(dtype, fmt), size, block, len(block.probes)))
-    return block.probes[-1]
+def _is_spread(node: Node) -> bool:
+    return not node.aval.shape or (node.maker is not None and node.maker.name == "broadcast_in_dim")
 
 
 def _mark_backward(block: Block, uses: dict[Node, list[bool]]) -> None:

@@ -1,56 +1,79 @@
 """Runs a graph under `jax.jit`, and surveys what each step gives. There are no callbacks.
 
 For ``x * x`` in float16 it multiplies in float32, surveys that product, and only then rounds it.
-The surveys leave the program as arrays beside its results: see `_logs`.
+The surveys leave the program as arrays beside its results: see `_logs`, and for `drift` `_samples`.
 """
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.typing import DTypeLike
+from jax.sharding import PartitionSpec
 
 from lowbit._typing import Array
-from lowbit.jax_backend import _internals, _walk
+from lowbit.jax_backend import _internals, _register, _walk
 from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.jax_backend._internals import Flow
-from lowbit.jax_backend._overflow import _logs
-from lowbit.jax_backend._overflow._graph import Block, Graph, Node, Probe, Step
+from lowbit.jax_backend._overflow import _logs, _samples
+from lowbit.jax_backend._overflow._graph import Graph
 from lowbit.jax_backend._overflow._logs import Logs
+from lowbit.jax_backend._overflow._nodes import Block, Node, Probe, Step
+from lowbit.jax_backend._overflow._rounding import Rounding, as_dtype
+from lowbit.jax_backend._overflow._samples import Samples
 from lowbit.overflow._ops import survey
 from lowbit.overflow._watching.families import F, undefined
 
-Ran = tuple[list[jax.Array], Logs]
+
+class Notes(NamedTuple):
+    logs: Logs
+    samples: Samples
+
+
+Ran = tuple[list[jax.Array], Notes]
 
 _DTYPES = ("new_dtype", "preferred_element_type")
 _HALF_PRODUCTS = lax.DotAlgorithmPreset.F16_F16_F32  # XLA does not have it on a CPU.
+_NO_16_BIT_KERNEL = {"cholesky", "lu", "qr", "geqrf", "geqp3", "householder_product", "svd", "eigh"}
+_NO_16_BIT_KERNEL |= {"triangular_solve", "tridiagonal_solve", "tridiagonal", "hessenberg", "schur"}
 
 
-def run(graph: Graph, constants: Sequence[jax.Array], args: Sequence[jax.Array]) -> Ran:
-    frame = _Frame({}, {}, {}, ())
-    frame.bind(list(graph.constants), constants)
-    return frame.run(graph.main, args)
+def run(
+    graph: Graph, args: Sequence[jax.Array], sampling: bool = False, most_turns: object = None
+) -> Ran:
+    """A while loop is cut short after `most_turns`."""
+
+    @jax.custom_jvp
+    def surveyed(constants: list[jax.Array], args: list[jax.Array], most_turns: Any) -> Ran:
+        frame = _Frame(graph.options.rounding, sampling, most_turns, {}, {}, {}, ())
+        frame.bind(list(graph.constants), constants)
+        return frame.run(graph.main, args)
+
+    @surveyed.defjvp
+    def _(*_: object) -> NoReturn:
+        raise TypeError("watch must be outside of differentiation: use watch(jax.grad(fn))")
+
+    return surveyed(list(graph.constants.values()), list(args), most_turns)
 
 
-def _as(x: jax.Array, dtype: DTypeLike) -> jax.Array:
-    return x if x.dtype == dtype else lax.convert_element_type(x, dtype)
-
-
-@dataclass
+@dataclasses.dataclass
 class _Frame:
+    rounding: Rounding | None
+    sampling: bool
+    most_turns: jax.Array | None
     values: dict[Node, jax.Array]
     surveys: dict[Probe, Array]
     masks: dict[Node, jax.Array]
-    clock: tuple[jax.Array, ...]  # The iteration of each loop around it.
+    clock: tuple[Any, ...]  # The iteration of each loop around it, and 0 for a shard_map.
 
-    def inside(self, *iteration: jax.Array) -> _Frame:
-        return _Frame({**self.values}, {**self.surveys}, {**self.masks}, self.clock + iteration)
+    def inside(self, *iteration: object) -> _Frame:
+        copies = {name: {**getattr(self, name)} for name in ("values", "surveys", "masks")}
+        return dataclasses.replace(self, clock=self.clock + iteration, **copies)
 
     def read(self, node: Node) -> Any:
         return self.values[node] if node.literal is None else node.literal.astype(node.held)
@@ -58,69 +81,123 @@ class _Frame:
     def survey(self, probe: Probe | None, x: jax.Array) -> None:
         if probe is not None and probe not in self.surveys:
             parts = jnp.stack([x.real, x.imag]) if x.dtype.kind == "c" else x
-            self.surveys[probe] = survey(ARRAYS, _as(parts, probe.gauge.dtype), probe.gauge.edges)
+            floats = as_dtype(parts, probe.gauge.dtype)
+            self.surveys[probe] = survey(ARRAYS, floats, probe.gauge.edges)
 
     def bind(self, nodes: Sequence[Node], values: Sequence[jax.Array]) -> None:
         for node, value in zip(nodes, values):
-            if not node.masked:
-                self.survey(node.probe, value)
-            self.values[node] = value if node.held is None else _as(jnp.asarray(value), node.held)
+            self.values[node] = value if node.held is None else self._held(node, node.held, value)
+
+    def _held(self, node: Node, dtype: np.dtype[Any], value: jax.Array) -> jax.Array:
+        value = jnp.asarray(value)
+        if node.rounded and self.rounding:
+            value = as_dtype(value, dtype)
+            value = self.rounding.with_masks(value) if node.converted else value
+        self.survey(node.exact, value)
+        if node.rounded and self.rounding:
+            value = self.rounding.array(value)
+        value = as_dtype(value, dtype)
+        if self.sampling and node.is_float and not node.same and dtype.itemsize < 4:
+            value = lax.optimization_barrier(value)  # Or XLA would keep more bits, or regroup sums.
+        self.survey(node.probe, value)
+        return value
 
     def run(self, block: Block, args: Sequence[jax.Array]) -> Ran:
         self.bind(block.params, args)
-        logs: Logs = {}
+        notes = Notes({}, {})
         for step in block.steps:
             operands = [self.read(node) for node in step.inputs]
-            if step.flow:
-                outputs, inner = self._control_flow(step.flow, step.blocks, operands)
-                logs.update(inner)
+            if step.blocks:
+                outputs, inner = self._nested(step, operands)
+                notes.logs.update(inner.logs)
+                notes.samples.update(inner.samples)
             else:
                 outputs = self._operation(step, operands)
             self.bind(step.outputs, outputs)
-        logs[block.number] = _logs.record(block, self.surveys, self.clock)
-        return [self.read(node) for node in block.results], logs
+        notes.logs[block.number] = _logs.record(block, self.surveys, self.clock)
+        if self.sampling:
+            notes.samples[block.number] = _samples.taken(block, self.values, self.clock)
+        return [self.read(node) for node in block.results], notes
 
-    def _control_flow(self, flow: Flow, blocks: list[Block], operands: list[jax.Array]) -> Ran:
-        idle = {key: log for block in blocks for key, log in _logs.empty(block).items()}
+    def _nested(self, step: Step, operands: list[jax.Array]) -> Ran:
+        if step.flow is None:
+            return self._shard_map(step, operands)
+        logs = {key: log for block in step.blocks for key, log in _logs.empty(block).items()}
+        idle = Notes(logs, _samples.idle(step) if self.sampling else {})
+        if step.is_loop:
+            return self._loop(step, step.flow, operands, idle)
 
-        def branch(number: int, args: list[jax.Array], _: Logs) -> Ran:
-            results, logs = self.inside().run(blocks[number], args)
-            return results, {**idle, **logs}
+        def branch(number: int, args: list[jax.Array], _: Notes) -> Ran:
+            results, (logs, samples) = self.inside().run(step.blocks[number], args)
+            return results, Notes({**idle.logs, **logs}, {**idle.samples, **samples})
 
-        def turn(number: int, args: list[jax.Array], notes: Any) -> tuple[list[jax.Array], Any]:
-            iteration, logs = notes
-            results, latest = self.inside(iteration).run(blocks[number], args)
-            iteration = iteration + 1 if blocks[number] is blocks[-1] else iteration  # The body.
-            return results, (iteration, _logs.merge(logs, latest))
+        return _walk.rebuild(step.flow, operands, branch, Notes({}, {}))
 
-        if flow.name == "cond":
-            return _walk.rebuild(flow, operands, branch, {})
+    def _loop(self, step: Step, flow: Flow, operands: list[jax.Array], idle: Notes) -> Ran:
+        def turn(number: int, args: list[jax.Array], state: Any) -> tuple[list[jax.Array], Any]:
+            block, (iteration, notes) = step.blocks[number], state
+            results, (logs, samples) = self.inside(iteration).run(block, args)
+            is_body = block is step.blocks[-1]
+            if not is_body and self.most_turns is not None:
+                cut = jnp.any(results[0]) & (iteration >= self.most_turns)
+                logs[block.number] = logs[block.number]._replace(cut=cut)
+                results = [results[0] & ~cut]
+            if self.sampling:
+                samples = _samples.written(step, notes.samples, samples, iteration)
+            return results, (iteration + is_body, Notes(_logs.merge(notes.logs, logs), samples))
+
         rolled = flow._replace(unroll=1)  # With its surveys, the body is long to compile.
-        results, (_, logs) = _walk.rebuild(rolled, operands, turn, (np.int32(0), idle))
-        return results, logs
+        results, (_, notes) = _walk.rebuild(rolled, operands, turn, (np.int32(0), idle))
+        return results, notes
+
+    def _shard_map(self, step: Step, operands: list[jax.Array]) -> Ran:
+        mapped = _internals.shard_map_of(step.eqn.params)[1]
+        axes = tuple(_internals.mapped_axes(step.eqn.params))
+
+        def shard(*args: jax.Array) -> tuple[tuple[jax.Array, ...], Notes]:
+            results, (logs, samples) = self.inside(np.int32(0)).run(step.blocks[0], args)
+            return tuple(results), Notes(_logs.across(logs, axes), _samples.across(samples, axes))
+
+        specs = tuple(mapped.keywords["out_specs"]), PartitionSpec()  # type: ignore[attr-defined]
+        # JAX has checked the program. The logs differ among devices where it may not.
+        results, notes = mapped(shard, out_specs=specs, check_vma=False)(*operands)
+        return list(results), notes
 
     def _operation(self, step: Step, operands: list[jax.Array]) -> list[jax.Array]:
-        params = dict(step.eqn.params)
+        eqn, given = step.stand_in or step.eqn, operands
+        params = dict(eqn.params)
         if not step.widened:
             operands = [
-                x if node.held is None else _as(x, node.aval.dtype)
-                for x, node in zip(operands, step.inputs)
+                x if node.held is None else as_dtype(x, var.aval.dtype)  # type: ignore[attr-defined]
+                for x, node, var in zip(operands, step.inputs, eqn.invars)
             ]
-        else:
-            narrow = step.outputs[0].aval.dtype
-            if step.outputs[0].exact is not None or step.outputs[0].held != narrow:
+        elif step.outputs:
+            first = step.outputs[0]
+            exact = first.exact is not None and first.exact is first.probe
+            if exact or first.held != first.aval.dtype:
                 params.update({key: np.dtype("float32") for key in _DTYPES if key in params})
-            if step.outputs[0].exact is not None and step.family is not F.CONTRACT:
-                operands = [_as(x, "float32") if x.dtype == "float16" else x for x in operands]
+            if exact and step.family is not F.CONTRACT:
+                operands = _widened(operands, "float16")
+        if step.name in _NO_16_BIT_KERNEL:
+            operands = _widened(given, "float16", "bfloat16")
         if params.get("precision") is _HALF_PRODUCTS and jax.default_backend() == "cpu":
             params["precision"] = None  # As JAX's attention does, but only where it isn't traced.
-        outputs = _internals.bind(step.eqn, operands, params)
+        outputs = _internals.bind_unchecked(eqn, operands, params)
+        self._survey_rounding(step, operands, outputs)
         for node in step.outputs:
-            if node.exact not in (None, node.probe):
-                self.survey(node.exact, operands[0])
             if node.masked:
                 self._mask(step, node, operands)
         return outputs
+
+    def _survey_rounding(self, step: Step, given: list[Any], outputs: list[jax.Array]) -> None:
+        if step.clamp:
+            self.survey(step.clamp.probe, self.read(step.clamp.given))
+        if step.loss or step.family is F.CAST:
+            self.survey(step.outputs[0].exact, given[0])
+        declared = step.loss and step.outputs[0].probe and _register.declaration(step.eqn, given)
+        if declared:
+            op, call = declared
+            self.survey(step.outputs[0].probe, op.kept(ARRAYS, call, outputs))
 
     def _mask(self, step: Step, node: Node, operands: list[jax.Array]) -> None:
         masks = [self.masks.get(each) for each in step.inputs]
@@ -132,3 +209,7 @@ class _Frame:
         mask = jnp.broadcast_to(undefined(jnp, family, operands, masks), node.aval.shape)
         self.masks[node] = mask
         self.survey(node.probe, jnp.where(mask, np.float32("nan"), np.float32(1)))
+
+
+def _widened(operands: list[jax.Array], *dtypes: str) -> list[jax.Array]:
+    return [as_dtype(x, "float32") if x.dtype.name in dtypes else x for x in operands]

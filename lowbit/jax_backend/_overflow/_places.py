@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
+from collections.abc import Iterator
 
 from jax.extend.core import JaxprEqn
 
@@ -15,6 +17,8 @@ from lowbit.jax_backend._walk import Path
 from lowbit.overflow._watching.ledger import Site
 
 _LIBRARIES = ("jax", "jaxlib", "flax", "optax", "equinox", "lowbit")
+_OPTIMIZERS = ("optax", "lowbit.jax_backend.optim")
+_LOSSES = os.sep + "losses" + os.sep
 
 
 def is_under(mark: Mark, path: Path) -> bool:
@@ -23,8 +27,9 @@ def is_under(mark: Mark, path: Path) -> bool:
 
 def scope(path: Path) -> str:
     marks = [mark for equation in path for mark in _scopes(equation)]
-    own = (mark.name for mark in marks if mark not in (RECOMPUTED, CHECKPOINT))
-    return "/".join(name for name in own if "->" not in name)  # Those are the formulas of einsum.
+    names = (mark.name for mark in marks if mark not in (RECOMPUTED, CHECKPOINT))
+    # Those are the formulas of einsum, and the classes of Equinox's layers, which have paths here.
+    return "/".join(name for name in names if "->" not in name and not name.startswith("eqx.nn."))
 
 
 def _scopes(equation: JaxprEqn) -> list[Mark]:
@@ -43,14 +48,32 @@ def _scopes(equation: JaxprEqn) -> list[Mark]:
     return scopes
 
 
-def site(path: Path, phase: str) -> Site:
-    folders = (f for name in _LIBRARIES for f in getattr(sys.modules.get(name), "__path__", ()))
-    libraries = (*(f + os.sep for f in folders), contextlib.__file__, functools.__file__)
-    op = path[-1].primitive.name
+def _folders(packages: tuple[str, ...]) -> tuple[str, ...]:
+    paths = (getattr(sys.modules.get(name), "__path__", ()) for name in packages)
+    return tuple(folder + os.sep for path in paths for folder in path)
+
+
+def _frames(path: Path) -> Iterator[tuple[str, int, str]]:
     for equation in reversed(path):
-        for file, line, function in _internals.frames(equation, equation is not path[0]):
-            if not file.startswith(libraries):
-                return Site(op, scope(path), f"{file}:{line}", phase)
-            if _internals.holds_named_functions(file) and function.isidentifier():
-                op = function.strip("_")
+        yield from _internals.frames(equation, equation is not path[0])
+
+
+def site(path: Path, phase: str) -> Site:
+    libraries = (*_folders(_LIBRARIES), contextlib.__file__, functools.__file__)
+    op = path[-1].primitive.name
+    if _internals.is_draw(path[-1]):
+        op = str(_internals.function_name(path[-1])).strip("_")
+    for file, line, function in _frames(path):
+        if not file.startswith(libraries):
+            return Site(op, scope(path), f"{file}:{line}", phase)
+        if _internals.holds_named_functions(file) and function.isidentifier():
+            op = function.strip("_")
     return Site(op, scope(path), "", phase)
+
+
+def in_optimizer(path: Path) -> bool:
+    """Whether the user's line is a call of one."""
+    libraries, optimizers = _folders(_LIBRARIES), _folders(_OPTIMIZERS)
+    files = (file for file, _, _ in _frames(path) if file != contextlib.__file__)
+    inner = list(itertools.takewhile(lambda file: file.startswith(libraries), files))
+    return any(x.startswith(optimizers) for x in inner) and not any(_LOSSES in x for x in inner)

@@ -26,6 +26,10 @@ _BY_DETAIL = {
         "keep masked positions out of the sum. In a loss, no label may have a logit of -inf, and "
         "label smoothing reaches every logit, so mask those with a finite value."
     ),
+    origins.OUT_OF_BOUNDS: (
+        "check the indices. JAX has no ignore_index: replace a label such as -100 by 0 with "
+        "`where` first, and leave its loss out. A token's id must be below the embedding's size."
+    ),
     origins.BEYOND_FORMAT: f"{_SCALE_FIRST}, or pass saturate=True to clip them.",
     origins.CLAMPED: f"{_SCALE_FIRST}: the clamp only hides that they don't fit.",
     origins.SCALE_TOO_SMALL: "use a scheme whose scales reach further, as with a global_scale.",

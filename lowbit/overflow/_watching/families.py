@@ -37,7 +37,8 @@ class Family(enum.Enum):
         "index_copy index_fill scatter masked_scatter slice_scatter select_scatter tril triu sort "
         "flip roll repeat nll_loss_forward nll_loss2d_forward threshold_backward "
         "hardtanh_backward slice_backward select_backward reshape unsafe_view squeeze transpose "
-        "rev broadcast_in_dim stop_gradient name sharding_constraint device_put"
+        "rev broadcast_in_dim stop_gradient name sharding_constraint device_put pvary reshard "
+        "all_gather all_gather_invariant all_to_all ppermute pmax pmin optimization_barrier"
     )
     EXTREME = "amax amin aminmax reduce_max reduce_min nansum"
     SOFTMAX = (
@@ -49,7 +50,7 @@ class Family(enum.Enum):
         "mm bmm addmm baddbmm addbmm mv addmv dot convolution convolution_backward dot_general "
         "conv_general_dilated"
     )
-    SUM = "sum cumsum reduce_sum"
+    SUM = "sum cumsum reduce_sum psum psum_invariant reduce_scatter"
     OTHER = ""
 
 
@@ -99,34 +100,13 @@ class Operation(NamedTuple):
     family: Family
     operands: Sequence[Measure]
     result: Measure
-    fmt: Format  # The result's, or the one that it is predicted for.
-    predicted: bool = False
+    fmt: Format  # The result's.
     exact: Measure | None = None  # The result before it was rounded to `fmt`, if that is known.
 
 
 def repeats(family: Family, operand_size: int, result_size: int) -> float:
     """How many elements of the result one element of an operand can reach."""
     return result_size / operand_size if family in ELEMENTWISE and operand_size else result_size
-
-
-class Promoted(NamedTuple):
-    """A float operand, in a prediction."""
-
-    wide: bool  # It would still be float32 in the converted model.
-    scalar: bool
-    weight: bool
-
-
-def stays_wide(family: Family, operands: Sequence[Promoted]) -> bool:
-    """Whether a float32 result would still be float32 in the converted model.
-
-    Types promote, but a model casts back before it meets its weights or a narrow matrix, often
-    in a branch that the wide run does not take.
-    """
-    arrays = [each for each in operands if not each.scalar] or operands
-    if family is F.CONTRACT or family is F.SOFTMAX:
-        return bool(arrays) and all(each.wide for each in arrays)
-    return any(each.wide for each in arrays) and not any(each.weight for each in arrays)
 
 
 def undefined(

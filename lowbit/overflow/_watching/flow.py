@@ -43,13 +43,13 @@ class Taint(NamedTuple):
             if is_right(origin):
                 if measure is not None and (measure.nan or measure.positive_inf):
                     origin.blame()
-            elif measure is None or measure.bad or origin.predicted or origin.kind == "underflow":
+            elif measure is None or measure.bad or origin.kind == "underflow":
                 origin.blame()
 
 
 def is_right(origin: Origin) -> bool:
     """Whether its -inf is the right value, as it stands for a mask."""
-    return origin.mask and origin.kind == "overflow" and not origin.predicted
+    return origin.mask and origin.kind == "overflow"
 
 
 def explains(taints: Sequence[Taint | None]) -> bool:
@@ -124,7 +124,7 @@ def follow(op: Operation, taints: Sequence[Taint | None], born: Sequence[Origin]
                 hidden.add(origin)
                 origin.hidden_by = origin.hidden_by or op.name
             elif fate is PASSED:
-                size = 0 if origin.predicted and _may_cancel(op) else _resized(op, index, size)
+                size = _resized(op, index, size)
                 carried[origin] = min(size, carried.get(origin, size))
     hidden = {origin for origin in hidden if not origin.harmful}
     lost = {origin for origin in lost if not origin.harmful}
@@ -134,7 +134,7 @@ def follow(op: Operation, taints: Sequence[Taint | None], born: Sequence[Origin]
 
 _DROPPING = (F.SELECT, F.MOVE, F.CLAMP, F.REPLACE, F.EXTREME)
 _KEEPING_ZEROS = {F.ADD, F.MULTIPLY, F.DIVIDE, F.POWER, F.ROOT, F.CAST, F.POINTWISE, F.MOVE, F.SUM}
-_KEEPING_ZEROS |= {F.CLAMP, F.OTHER}
+_KEEPING_ZEROS |= {F.CLAMP, F.SELECT, F.OTHER}
 
 
 def _causes(origin: Origin, op: Operation, index: int, taint: Taint) -> list[Origin]:
@@ -164,16 +164,14 @@ def _fate(op: Operation, index: int, origin: Origin, size: float) -> _Fate:
     operand, family = op.operands[index], op.family
     if origin.kind == "underflow":
         return _fate_of_zeros(op, index, origin)
-    if family is F.INSPECT or not (operand.bad or origin.predicted):
+    if family is F.INSPECT or not operand.bad:
         return ABSORBED
     if op.name == "ctc_loss_backward" and not op.result.bad:  # It was told to zero infinities.
         return ABSORBED
     if operand.nan and op.result.nan:
         return PASSED
-    if origin.kind == "nan" or (operand.nan and not operand.inf and not origin.predicted):
+    if origin.kind == "nan" or (operand.nan and not operand.inf):
         return HIDDEN if operand.nan and family not in _DROPPING else ABSORBED
-    # In a prediction the value may have shrunk back into range, where the real one stays inf.
-    survives = op.result.bad or not operand.inf
     others = [each for i, each in enumerate(op.operands) if i != index]
     bound = max((each.absmax for each in others), default=0.0)
 
@@ -190,7 +188,7 @@ def _fate(op: Operation, index: int, origin: Origin, size: float) -> _Fate:
         # 1 / (1 + exp(x)) is a sigmoid. Any other sum or square that is inverted sets a scale.
         sigmoid = origin.family is F.EXP and max(bound, 1) < size * op.fmt.eps
         return PASSED if op.result.nan else right_if(math.isinf(size) or sigmoid)
-    if survives:
+    if op.result.bad:
         return PASSED
     if family is F.EXP:
         return saturated
@@ -208,7 +206,7 @@ def _fate(op: Operation, index: int, origin: Origin, size: float) -> _Fate:
         return ABSORBED
     if family is F.POWER:
         return right_if(math.isinf(size))
-    return PASSED if origin.predicted else HIDDEN
+    return HIDDEN
 
 
 def _may_tie(op: Operation, operand: Measure, origin: Origin) -> bool:
@@ -219,12 +217,6 @@ def _may_tie(op: Operation, operand: Measure, origin: Origin) -> bool:
     quiet = op.family is F.RANK or op.name == "safe_softmax" or "attention" in op.name
     masks = origin.mask or (origin.finding.magnitude or 0) >= LEAST_MASK
     return quiet and operand.inf > 1 and not masks
-
-
-def _may_cancel(op: Operation) -> bool:
-    """Whether the converted model may meet inf - inf, whose NaN nothing absorbs."""
-    beyond = [each for each in op.operands if each.over and not is_mask(each.absmax, op.fmt)]
-    return op.family is F.ADD and len(beyond) > 1
 
 
 def _resized(op: Operation, index: int, size: float) -> float:

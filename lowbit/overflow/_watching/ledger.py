@@ -60,8 +60,6 @@ class Origin:
     ) -> None:
         self.ledger, self.site, self.finding = ledger, site, finding
         self.kind, self.family, self.fmt, self.mask = finding.kind, family, fmt, finding.mask
-        # Its values are finite in the run, and inf only in the converted model.
-        self.forecast = self.predicted = False
         self.harmful = False
         self.when: Time = ()
         self.step = ledger.step
@@ -148,8 +146,6 @@ class Ledger:
         if origin is None:
             origin = self.origins[key] = Origin(self, site, op.family, op.fmt, finding)
             origin.when, origin.excuse = when or self.now(), excuse
-            origin.forecast = op.predicted and finding.kind in ("overflow", "underflow")
-            origin.predicted = origin.forecast and finding.kind == "overflow"
             spoilt = any(each.bad for each in op.operands)
             origin.consequence = spoilt and (tainted or self.harmed)
         else:

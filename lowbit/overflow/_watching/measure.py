@@ -51,11 +51,10 @@ class Measure(NamedTuple):
         return self.nan + self.positive_inf + self.negative_inf
 
 
-def of_number(number: float, predicting: bool) -> Measure:
+def of_number(number: float) -> Measure:
     if math.isnan(number):
         return Measure(nan=1)
-    mask = predicting and abs(number) >= _MASK
-    if mask or math.isinf(number):
+    if math.isinf(number):
         return Measure(1, 0, int(number > 0), int(number < 0))
     return Measure(zero=int(number == 0), absmax=abs(number), absmin=abs(number))
 

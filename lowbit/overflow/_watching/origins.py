@@ -32,6 +32,7 @@ NO_LABELS = "0/0, as no label counts"
 NO_ALIGNMENT = "no alignment fits, as a target is longer than its input"
 MASK_COUNTED = "a masked, infinite value counts in the total"
 BEYOND_FORMAT = "a value is beyond the format's range"
+OUT_OF_BOUNDS = "an index is out of bounds, so JAX filled in NaN"
 CLAMPED = "clamped before a cast"
 SCALE_TOO_SMALL = "no scale is large enough"
 SCALE_TOO_LARGE = "no scale is small enough, so all is lost to zero"
@@ -66,7 +67,7 @@ def find(op: Operation, tainted: bool = True) -> Iterator[Finding]:
         count = _exact_infs(op)
         if count:
             yield Finding("divide_by_zero", _EXACT_INFS[op.family], count, count / result.size)
-    lost_to_nan = 0 if op.fmt.has_inf or op.predicted else overflowed
+    lost_to_nan = 0 if op.fmt.has_inf else overflowed
     count = _unexplained(op, lambda m: m.nan) - lost_to_nan
     if count > 0:
         yield Finding("nan", _why_nan(op), count, count / result.size)
@@ -125,6 +126,8 @@ def _counts_a_mask(op: Operation) -> bool:
     totals = op.name in ("sum", "reduce_sum", "mean") or op.name.startswith("nll_loss")
     if op.name == "neg":  # As from a log-probability to a loss.
         return bool(op.result.positive_inf and not op.result.negative_inf)
+    if op.name == "sub" and op.result.positive_inf:  # As from the label's logit to a loss.
+        return not op.operands[0].positive_inf and bool(op.operands[1].negative_inf)
     return totals and not op.name.endswith("backward") and any(x.inf for x in op.operands)
 
 
@@ -157,15 +160,9 @@ def _unexplained(
 
 
 def _overflowed(op: Operation) -> int:
-    if op.exact is not None and not op.predicted and op.exact.over:
+    if op.exact is not None and op.exact.over:
         return op.exact.over
-    if op.predicted:
-        if any(each.over and not is_mask(each.absmax, op.fmt) for each in op.operands):
-            return 0
-        count = min(_unexplained(op, lambda m: m.inf), op.result.over)
-        if count > 0:
-            return count
-    elif _unexplained(op, lambda m: m.inf) > 0 and not _exact_infs(op):
+    if _unexplained(op, lambda m: m.inf) > 0 and not _exact_infs(op):
         return _unexplained(op, lambda m: m.inf)
     # A mask of -inf that is added explains no +inf.
     adds = op.family is F.CONTRACT and len(op.operands) == 3 and not op.operands[0].positive_inf
@@ -220,6 +217,8 @@ def _why_nan(op: Operation) -> str:
         cases = {"0/0": first.zero and last.zero, "inf/inf": first.inf and last.inf}
     elif op.name == "addcdiv" and len(op.operands) >= 3:
         cases = {"0/0": op.operands[1].zero and op.operands[2].zero}
+    elif op.name == "gather":
+        cases = {OUT_OF_BOUNDS: True}
     elif op.name.startswith("nll_loss"):
         cases = {NO_LABELS: not inf}
     elif op.family is F.SOFTMAX or "softmax" in op.name:
@@ -244,11 +243,7 @@ def _underflow(op: Operation) -> Iterator[Finding]:
     result, exact = op.result, op.exact
     if exact is not None and exact.under:
         lost, smallest = float(exact.under), exact.absmin
-        if op.predicted:  # Nothing was rounded, so what was lost before is still here.
-            lost -= exact.size * max((m.under / m.size for m in op.operands if m.size), default=0)
         kept = exact.size - exact.zero + exact.under
-    elif op.predicted:
-        return
     else:
         lost, smallest = _lost_by_counts(op), None
         kept = result.size - result.zero + round(lost)

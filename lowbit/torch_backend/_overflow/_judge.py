@@ -64,7 +64,7 @@ class Judge:
 
     def measured(self, call: Invocation, x: object) -> Measure:
         if not isinstance(x, Tensor):
-            return of_number(x, False) if isinstance(x, (int, float)) else _BLANK
+            return of_number(x) if isinstance(x, (int, float)) else _BLANK
         if id(x) not in call.measures:
             if x.dtype in FLOATS:
                 found = measure(x)
