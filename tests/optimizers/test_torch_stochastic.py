@@ -204,6 +204,9 @@ def test_an_unknown_optimizer_sees_all_its_parameters_at_once():
         2,
     ) * 3
     apart = stochastic(Normalized(weights), separable=True)
+    assert stochastic(apart, separable=True) is stochastic(apart) is apart
+    with pytest.raises(ValueError, match="stochastic already, with separable=True"):
+        stochastic(apart, separable=False)
     apart.step()
     assert apart.count == 2
 

@@ -50,6 +50,11 @@ def stochastic(
     separable = None if separable is None else as_bool("separable", separable, "None")
     if not isinstance(optimizer, (StochasticOptimizer, _stochastic.Stochastic)):
         _stochastic.convert(optimizer, separable)
+    elif separable is not None and separable != getattr(optimizer, "_separable", separable):
+        raise ValueError(
+            f"optimizer is stochastic already, with separable={not separable}: pass "
+            "separable in the first call"
+        )
     if seed:
         name = "seed" if isinstance(optimizer, StochasticOptimizer) else "rounding_seed"
         for settings in (optimizer.defaults, *optimizer.param_groups):
