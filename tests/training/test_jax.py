@@ -18,6 +18,8 @@ from lowbit.jax_backend import quantize_model, use_recipe
 from tests.processes import run_with_four_jax_devices
 from tests.training.common import error, in_jax, layer, normal, operands
 
+pytestmark = pytest.mark.filterwarnings("error:the model uses the weight")
+
 X = normal(24, 32)
 
 
@@ -160,6 +162,21 @@ def test_a_layer_that_would_not_follow_is_refused_before_any_is_changed():
             use_recipe(model, "fp8")
         assert use_recipe(model, None) == []
         assert use_recipe(model, "fp8", skip="layers.1") == ["layers.0"]
+
+
+def test_a_layer_that_is_used_and_never_called_is_named():
+    class Reader(Network):
+        def __init__(self):
+            self.gain = nnx.Linear(32, 32, rngs=nnx.Rngs(0))
+            super().__init__()
+
+        def __call__(self, x):
+            return super().__call__(x @ self.gain.kernel[...])
+
+    model = nnx.Sequential(Reader())
+    with pytest.warns(UserWarning, match="weight of layers.0.gain without"):
+        use_recipe(model, "fp8")
+    assert len(use_recipe(model, "fp8", skip="gain")) == 2
 
 
 def check_sharding():

@@ -14,6 +14,8 @@ from lowbit import Recipe
 from lowbit.torch_backend import quantize_model, use_recipe
 from tests.training.common import error
 
+pytestmark = pytest.mark.filterwarnings("error:the model uses the weight")
+
 TOKENS = torch.arange(48).reshape(2, 24) * 7 % 64
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 LLAMA = {**SIZES, "intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 16}
@@ -61,13 +63,19 @@ def test_transformers_models(kind):
     check_each_named_layer_and_no_other(language_model(kind), loss, MODELS[kind][1])
 
 
-def encoder():
+def encoder(kind=nn.TransformerEncoderLayer):
     torch.manual_seed(0)
-    return nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, 48, 0, batch_first=True), 1)
+    return nn.TransformerEncoder(kind(32, 2, 48, 0, batch_first=True), 1)
 
 
-def test_torchs_transformer_calls_its_layers_in_inference_too():
-    model, (x, g) = encoder(), torch.randn(2, 2, 24, 32)
+class Block(nn.TransformerEncoderLayer):
+    def forward(self, *args, **kwargs):
+        return super().forward(*args, **kwargs)
+
+
+@pytest.mark.parametrize("kind", [nn.TransformerEncoderLayer, Block])
+def test_torchs_transformer_calls_its_layers_in_inference_too(kind):
+    model, (x, g) = encoder(kind), torch.randn(2, 2, 24, 32)
     check_each_named_layer_and_no_other(model, lambda model: (model(x) * g).sum(), 3)
     use_recipe(model, "mxfp4")
     for mask in (None, torch.arange(24).expand(2, -1) > 20):
@@ -102,6 +110,43 @@ def test_a_use_of_a_weight_that_is_no_product_is_refused():
     use_recipe(model, "fp8")
     with pytest.raises(NotImplementedError, match=r"Squared uses its weight in einsum.*skip="):
         model(torch.ones(2, 4))
+
+
+@pytest.mark.parametrize("kind", ["mamba", "falcon_mamba"])
+def test_the_layer_that_mamba_bypasses_is_named(kind):
+    config = transformers.AutoConfig.for_model(kind, hidden_size=32, num_hidden_layers=4)
+    model = transformers.AutoModel.from_config(config)
+    with pytest.warns(UserWarning, match=r"of (layers.\d.mixer.dt_proj,? ){3}and 1 more.*skip="):
+        use_recipe(model, "mxfp8")
+    assert len(use_recipe(model, "mxfp8", skip="dt_proj")) == 12
+
+
+def test_only_layers_that_the_model_bypasses_are_named():
+    class Attention(nn.MultiheadAttention):
+        def forward(self, x):
+            return super().forward(x, x, x)[0]
+
+    class Model(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.attention, self.read = Attention(8, 2), nn.Linear(8, 8)
+            self.inner = nn.ModuleDict({name: nn.Linear(8, 8) for name in "abcd"})
+
+        def reset_parameters(self):
+            nn.init.zeros_(self.inner.a.weight)
+
+        def project(self, rows):
+            return [nn.functional.linear(row, self.read.weight) for row in rows]
+
+        @torch.enable_grad()
+        def forward(self, x):
+            x = self.inner["a"](self.inner["b"](x.to(self.inner.b.weight.dtype)))
+            x = self.inner.d(x) @ self.inner.d.weight.t()
+            return self.project(self.attention(self.inner.c(x))), self.inner.c.weight.norm()
+
+    with pytest.warns(UserWarning, match="of attention.out_proj, read, inner.d without") as caught:
+        use_recipe(Model(), "mxfp8")
+    assert [each.filename for each in caught] == [__file__]
 
 
 def test_a_forward_that_others_replaced():

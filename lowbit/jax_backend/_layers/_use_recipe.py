@@ -15,6 +15,7 @@ from flax import nnx
 from jax import Array, lax
 
 from lowbit._arguments import as_uint64
+from lowbit._models._bypassed import warn_of_bypassed
 from lowbit._models._choice import Layer, PatternsLike
 from lowbit.jax_backend import _shards
 from lowbit.jax_backend._layers._choice import chosen_among, layers, variables
@@ -37,6 +38,7 @@ def use_recipe(
 
     It works in place, and keeps the parameters and their names. The layers are those that
     `quantize_model` takes. Any others stay as they are, with an earlier recipe if they have one.
+    It warns of a layer whose weight the model uses without calling it: that product stays wide.
 
     Args:
         recipe: A `Recipe` or its name. None undoes it, in every layer that is not skipped.
@@ -63,6 +65,8 @@ def use_recipe(
     recipe = as_recipe(recipe)
     for layer in taken:
         _check_replaceable(layer)
+    nodes = nnx.iter_graph(model)
+    warn_of_bypassed(taken, {".".join(map(str, path)): node for path, node in nodes})
     for layer in taken:
         stream = _stream(layer, seed) if is_random(recipe) else None
         _set_dot(layer.module, RecipeDot(recipe, stream))

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from lowbit._arguments import as_uint64, signed
+from lowbit._models._bypassed import warn_of_bypassed
 from lowbit._models._choice import PatternsLike, joined
 from lowbit.layers import Recipe, as_recipe, linear
 from lowbit.layers._recipes import RecipeLike
@@ -21,8 +22,8 @@ from lowbit.torch_backend._layers._choice import chosen, is_conv1d, layers
 from lowbit.torch_backend._layers._stand_ins import StandIn, call_with
 from lowbit.torch_backend._tensors import TENSORS
 
-# These read their layers' weights for themselves: the first always, the others in inference.
-_READERS = (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder)
+# In inference these take a fast path, which reads their layers' weights for itself.
+_ENCODERS = (nn.TransformerEncoderLayer, nn.TransformerEncoder)
 _RANK_MARK = 0x2545F4914F6CDD1D  # Any large odd number would do.
 _VERSION = "lowbit.RecipeForward/1"
 
@@ -39,6 +40,7 @@ def use_recipe(
 
     It works in place, and keeps the parameters and their names. The layers are those that
     `quantize_model` takes. Any others stay as they are, with an earlier recipe if they have one.
+    It warns of a layer whose weight the model uses without calling it: that product stays wide.
 
     Args:
         recipe: A `Recipe` or its name. None undoes it, in every layer that is not skipped.
@@ -59,6 +61,9 @@ def use_recipe(
     if recipe is None:
         return _undo(model, skip)
     use = _Use(as_recipe(recipe), signed(seed, 64))
+    modules = dict(model.named_modules(remove_duplicate=False))
+    served = {each.out_proj for each in modules.values() if _is_attention(each)}
+    warn_of_bypassed([layer for layer in taken if layer.module not in served], modules)
     uses = _uses_in(model)
     for layer in taken:
         uses.setdefault(layer.module, {})[layer.attribute] = use
@@ -123,9 +128,9 @@ def _linear(use: _Use, x: Tensor, weight: Tensor, bias: Tensor | None = None) ->
 
 
 def _call_reader(module: Any, *args: Any, **kwargs: Any) -> Any:
-    """Calls one of `_READERS` in such a way that its layers are called too."""
+    """Calls torch's attention, or one of `_ENCODERS`, so that its layers are called too."""
     forward = type(module).forward
-    if not isinstance(module, nn.MultiheadAttention):
+    if isinstance(module, _ENCODERS):
         no_fast_path = {"activation_relu_or_gelu": 0, "use_nested_tensor": False}
         return call_with(no_fast_path, forward, module, *args, **kwargs)
     weight = module.out_proj.weight
@@ -205,7 +210,13 @@ def _restore(module: nn.Module) -> None:
 
 
 def _reads_for_itself(module: nn.Module, uses: _Uses) -> bool:
-    return _owner_of_forward(module) in _READERS and any(map(uses.get, module.modules()))
+    is_reader = isinstance(module, _ENCODERS) or _is_attention(module)
+    return is_reader and any(map(uses.get, module.modules()))
+
+
+def _is_attention(module: nn.Module) -> bool:
+    """Whether it runs torch's own, which reads `out_proj.weight` and ends with that product."""
+    return _owner_of_forward(module) is nn.MultiheadAttention
 
 
 def _check_replaceable(path: str, module: nn.Module) -> None:
