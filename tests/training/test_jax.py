@@ -139,11 +139,12 @@ def test_attention():
         return nnx.MultiHeadAttention(4, 32, decode=False, rngs=nnx.Rngs(0))
 
     model, plain = attention(), attention()
-    assert use_recipe(model, "fp8") == []
-    assert use_recipe(model, lowbit.Recipe(), include="*") == ["query", "key", "value", "out"]
+    batched = nnx.LinearGeneral(4, 4, batch_axis={0: 2}, rngs=nnx.Rngs(0))
+    assert use_recipe(batched, "fp8") == []
+    assert use_recipe(model, lowbit.Recipe()) == ["query", "key", "value", "out"]
     call = nnx.MultiHeadAttention.__call__
     assert error(flat(gradients(model, call)), flat(gradients(plain, call))) < 1e-5
-    use_recipe(model, "mxfp4", include="out")
+    use_recipe(model, "mxfp4")
     kernel = np.asarray(model.out.kernel[...]).reshape(32, 32)
     assert error(model.out(X.reshape(24, 4, 8)), layer("mxfp4")(X, kernel.T)) < 1e-6
     assert len(use_recipe(model, None)) == 4

@@ -46,8 +46,7 @@ def use_recipe(
             ``"recipe"``. A call advances the stream as it does dropout's, so the model's state
             must be carried from step to step, as `nnx.jit` does.
         skip: Patterns for the names of weights to leave alone, as in `quantize_model`.
-        include: Patterns for those to take after all, such as ``"lm_head"``. Only so is an
-            `nnx.LinearGeneral` taken, and with it `nnx.MultiHeadAttention`.
+        include: Patterns for those to take after all, such as ``"lm_head"``.
 
     >>> import jax.numpy as jnp
     >>> from flax import nnx
@@ -129,11 +128,11 @@ def _stream(layer: Layer[Any], seed: int) -> RecipeDot.Stream:
 
 
 def _layers(model: nnx.Module) -> list[Layer[nnx.Module]]:
-    """Those that `quantize_model` knows, and the general ones, as in `nnx.MultiHeadAttention`."""
+    """The plain linear layers, and the general ones of which attention is made."""
     found = [layer for layer in layers(model) if not layer.is_embedding]
     for path, holder, attribute, _ in variables(model):
-        if isinstance(holder, nnx.LinearGeneral) and attribute == "kernel":
-            found.append(Layer(path, holder, attribute, transposed=True, on_request=True))
+        if isinstance(holder, nnx.LinearGeneral) and attribute == "kernel" and not holder.batch_axis:
+            found.append(Layer(path, holder, attribute, transposed=True))
     return found
 
 
