@@ -72,7 +72,8 @@ class _Linear(Op[Product]):
         layout = np.array([plan.transposed, math.prod(x.shape[:-1]), *dtypes], np.int64)
         weight = attributes(Quantization(plan.scheme, "float32"), weight_shape(call), 0)
         always_three = [*parts, parts[1]][:3]
-        return launch(self.results(backend, call), x, *always_three, bias, layout=layout, **weight)
+        results = self.results(backend, call)
+        return launch(results, x, *always_three, bias, in_place=None, layout=layout, **weight)
 
     def variables(self, call: _Call) -> Sequence[int]:
         has_bias = operands(call.plan, call.arrays)[2] is not None

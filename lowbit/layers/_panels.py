@@ -39,7 +39,7 @@ def multiply(backend: Backend, call: Call[Product], of_columns: bool) -> Array:
 
     def add_panel(start: int, size: int, y: Array) -> Array:
         panel = wide(_dequantized(backend, call, dtype, axis, start, size))
-        panel = panel if plan.transposed else panel.mT
+        panel = panel if plan.transposed else xp.matrix_transpose(panel)
         if is_summed:
             return y + backend._dot(backend._window(tokens, 1, start, size), panel)
         share = None if bias is None else backend._window(bias, 0, start, size)
@@ -70,7 +70,7 @@ def _step(cut: Cut, shape: Shape) -> int:
 
 def _affine(backend: Backend, tokens: Array, panel: Array, bias: Array | None) -> Array:
     if backend.dtype_name(tokens) == "bfloat16":  # It adds the bias before it rounds.
-        return backend._linear(tokens, panel.mT, bias)
+        return backend._linear(tokens, backend.xp.matrix_transpose(panel), bias)
     return backend._dot(tokens, panel) if bias is None else backend._dot(tokens, panel) + bias
 
 

@@ -91,7 +91,7 @@ class _Quantize(_FromFloats):
         always_three = [*results, ((), "float32")][:3]
         attributes = _native.attributes(call.plan, x.shape, call.examples)
         peak = peak or [backend.xp.zeros(0, np.int32)]
-        return launch(always_three, x, keys, *peak, **attributes)[: len(results)]
+        return launch(always_three, x, keys, *peak, in_place=None, **attributes)[: len(results)]
 
     def splits(self, call: _Call) -> list[Split]:
         return [[*each, None] for each in _between_blocks(call)]
@@ -131,7 +131,7 @@ class _Dequantize(Op[Quantization]):
         examples = _plan.examples_in(call.plan.scheme, call.arrays)
         always_three = [*call.arrays, call.arrays[1]][:3]
         attributes = _native.attributes(call.plan, call.shape, examples)
-        return launch(self.results(backend, call), *always_three, **attributes)
+        return launch(self.results(backend, call), *always_three, in_place=None, **attributes)
 
     def splits(self, call: _Call) -> list[Split]:
         every = [cuts(call.plan.scheme, axis) for axis in range(-len(call.shape), 0)]

@@ -38,7 +38,7 @@ def multiply_groups(
 def traced_groups(x: Tensor, stack: QTensor[Tensor], ends: Tensor, is_in_out: bool) -> Tensor:
     """`multiply_groups` as one operator, since a compiler can't follow a loop over `ends`."""
     parts = stack.codes, stack.stored_scales, stack.global_scale
-    return torch.ops.lowbit.grouped_product(x, ends, *parts, stack._header(), is_in_out)
+    return torch.ops.lowbit._grouped_product(x, ends, *parts, stack._header(), is_in_out)
 
 
 def of_parts(
@@ -64,17 +64,18 @@ def _keep(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    operator = torch.ops.lowbit.grouped_product
+    operator = torch.ops.lowbit._grouped_product
     return operator(gradient, *ctx.saved_tensors, ctx.header, not ctx.is_in_out), *[None] * 6
 
 
+# Private, and no `Op`: it only hides a loop over `linear` from torch's tracers.
 LIBRARY.define(
-    "grouped_product(Tensor x, Tensor ends, Tensor codes, Tensor scales, Tensor? global_scale, "
+    "_grouped_product(Tensor x, Tensor ends, Tensor codes, Tensor scales, Tensor? global_scale, "
     "str header, bool is_in_out) -> Tensor",
     tags=TAGS,
 )
-LIBRARY.impl("grouped_product", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("lowbit::grouped_product", _shape_only, lib=LIBRARY)
+LIBRARY.impl("_grouped_product", _run, "CompositeExplicitAutograd")
+torch.library.register_fake("lowbit::_grouped_product", _shape_only, lib=LIBRARY)
 torch.library.register_autograd(
-    "lowbit::grouped_product", _backward, setup_context=_keep, lib=LIBRARY
+    "lowbit::_grouped_product", _backward, setup_context=_keep, lib=LIBRARY
 )
