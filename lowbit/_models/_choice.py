@@ -12,9 +12,10 @@ from lowbit.checkpoints._selection import HEADS, Patterns, named_role
 ModuleT = TypeVar("ModuleT")
 PatternsLike = Union[str, Iterable[str]]
 
-# What torch.compile, DistributedDataParallel and peft add to a layer's name.
+# What torch.compile, checkpointing, DistributedDataParallel and peft add to a layer's name.
 _WRAPPERS = re.compile(
     r"^((_orig_mod|module|base_model\.model)\.)+"
+    r"|\.(_orig_mod|_checkpoint_wrapped_module)(?=\.|$)"
     r"|\.(base_layer|original_module|modules_to_save\.[^.]+)$"
 )
 _ADAPTER = re.compile(r"(^|\.)lora_[AB]\.")
@@ -43,6 +44,11 @@ class Layer(Generic[ModuleT]):
     @property
     def weight_name(self) -> str:
         return joined(self.path, self.attribute)
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether its floats have more than 16 bits."""
+        return getattr(self.module, self.attribute).dtype.itemsize > 2
 
     @property
     def name(self) -> str:
@@ -86,7 +92,14 @@ def choose(
             f"include matches only tensors that can't be quantized here, such as {min(included)}: "
             "name a linear layer"
         )
-    return [same[0] for same in aliases.values() if is_chosen(same)]
+    taken = list(filter(is_chosen, aliases.values()))
+    # A 16-bit model has its reasons for a layer in float32, as T5 has for its `wo`.
+    keeps_wide = not all(same[0].is_wide for same in taken)
+    return [
+        same[0]
+        for same in taken
+        if not (keeps_wide and same[0].is_wide) or any(x.weight_name in included for x in same)
+    ]
 
 
 def _has_a_role(layer: Layer[ModuleT]) -> bool:

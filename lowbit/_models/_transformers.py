@@ -18,13 +18,15 @@ from typing import Any, Callable, NamedTuple
 
 from lowbit._extras import require
 from lowbit.checkpoints._checkpoint import Model
+from lowbit.checkpoints._configs import CONFIG_KEYS
 from lowbit.checkpoints._errors import CheckpointError, CheckpointWarning, brief, some
 
 # Tensors that old files hold and today's models compute.
 _COMPUTED = r"rotary_emb\.inv_freq$|(^|\.)position_ids$|\.(attn|attention)\.(masked_)?bias$"
 # Parts for another task than the model's, which many files hold too.
 _OTHER_TASKS = re.compile(r"(^|\.)(pooler|cls|lm_head|classifier|score|qa_outputs|vocab_\w+)\.")
-_QUANTIZATION_KEYS = ("quantization_config", "compression_config")
+# transformers raises for a quantization with no quant_method. An unknown one it only logs.
+_PACKED_BY_LOWBIT = {"note": "Packed by lowbit: load it with lowbit.torch_backend.load_quantized"}
 
 
 class Converter(NamedTuple):
@@ -163,14 +165,31 @@ def mark_loaded(modules: Iterable[Any], dtype: object) -> None:
             module.config.dtype = dtype or module.config.dtype
 
 
-def save_under_own_names(modules: Iterable[Any]) -> None:
-    """`save_pretrained` would run the converters backwards, on codes and scales."""
-    for module in filter(is_model, modules):
-        module._weight_conversions = []
+def save_by(model: Any, save: Callable[..., object]) -> None:
+    """Makes `save`, which calls `save_packed`, the `save_pretrained` of this one model."""
+    model._weight_conversions = []  # They would be run backwards, on codes and scales.
+    model.save_pretrained = functools.partial(save, model)
+
+
+def save_packed(model: Any, /, *args: object, **options: object) -> object:
+    """`save_pretrained`, with a config that `from_pretrained` refuses.
+
+    It would otherwise take the packed weights for missing ones, and draw them at random. The config
+    has the entry only meanwhile, because dense models may share it.
+    """
+    settings, key = vars(model.config), CONFIG_KEYS[0]
+    before = settings.get(key)
+    settings[key] = dict(_PACKED_BY_LOWBIT)
+    try:
+        return type(model).save_pretrained(model, *args, **options)
+    finally:
+        del settings[key]
+        if before is not None:
+            settings[key] = before
 
 
 def _forget_quantization(config: object) -> None:
-    for key in _QUANTIZATION_KEYS:
+    for key in CONFIG_KEYS:
         vars(config).pop(key, None)
     for name in getattr(config, "sub_configs", ()):
         if (part := getattr(config, name, None)) is not None:

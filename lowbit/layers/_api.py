@@ -12,6 +12,7 @@ from lowbit.layers._ops import LINEAR
 from lowbit.layers._plan import Product, check_operands
 from lowbit.layers._recipes import RecipeLike, as_recipe
 from lowbit.quantization import QTensor
+from lowbit.quantization._transposing import ActsAsQTensor
 from lowbit.rounding import _checks
 
 
@@ -45,10 +46,13 @@ def linear(
     >>> linear(np.array([10.1, 0.9]), np.array([[1.0, 2.1]]), recipe="mxfp4")
     array([14.])
     """
+    is_transposed = False
+    if isinstance(weight, ActsAsQTensor):
+        weight, is_transposed = weight.stored, weight.is_transposed
     if recipe is not None:
         return _training.linear(x, weight, bias, as_recipe(recipe), key)
     if isinstance(weight, QTensor):
-        return packed_product(x, weight, bias, False)
+        return packed_product(x, weight, bias, is_transposed)
     backend = find_backend("x", x)
     if not backend.owns(weight):
         raise TypeError(

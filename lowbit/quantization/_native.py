@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -12,6 +13,7 @@ from lowbit import _native
 from lowbit._conversion import FLOAT_DTYPES, Conversion, code_dtype
 from lowbit._stream import row_major
 from lowbit._typing import Array
+from lowbit.backend import Backend
 from lowbit.formats import BF16
 from lowbit.quantization._float32 import bits_of, largest_of
 from lowbit.quantization._plan import Quantization
@@ -106,3 +108,12 @@ def attributes(plan: Quantization, shape: Sequence[int], examples: int) -> dict[
     """Those of the XLA handlers."""
     sizes = grid(plan.scheme, shape, examples)
     return {"plan": np.array(fields(plan), np.int32), "grid": np.array(sizes, np.int64)}
+
+
+def can_fill(backend: Backend, out: Any, parts: Sequence[Any]) -> bool:
+    """Whether `out` is contiguous, and it and the parts lie apart in memory that the core reads."""
+    host = backend._host(out)
+    if host is None or not all(backend._host(x) and host.is_contiguous(x) for x in (out, *parts)):
+        return False
+    begin, end = host.address(out), host.address(out) + out.nbytes
+    return not any(begin - x.nbytes < host.address(x) < end for x in parts)

@@ -12,7 +12,7 @@ from lowbit._op import Call
 from lowbit._typing import Array, ArrayT, DType
 from lowbit.backend import Backend
 from lowbit.formats import _DTYPE_NAMES, Format, FormatLike
-from lowbit.quantization import _indexing, _plan
+from lowbit.quantization import _indexing, _native, _plan
 from lowbit.quantization._indexing import Packed
 from lowbit.quantization._ops import DEQUANTIZE
 from lowbit.quantization._plan import Quantization
@@ -169,7 +169,7 @@ class QTensor(Generic[ArrayT]):
         if out is None:
             return backend._run(DEQUANTIZE, call)[0]
         _checks.out(backend, out, cast(Array, self), result)  # It reads the shape and the device.
-        if _core_can_fill(backend, out, self._parts):
+        if _native.can_fill(backend, out, self._parts):
             backend._run(DEQUANTIZE, call, [out])
         else:
             out[...] = backend._run(DEQUANTIZE, call)[0]
@@ -212,8 +212,8 @@ class QTensor(Generic[ArrayT]):
         >>> QTensor.concatenate([q, q[:2]])
         QTensor(nvfp4, shape=(5, 64), dtype=float32, nbytes=184)
         """
-        pieces = _pieces(tensors)
-        return _of(_indexing.concatenate(pieces, axis), tensors[0]._dtype)
+        pieces, dtype = _pieces(tensors)
+        return _of(_indexing.concatenate(pieces, axis), dtype)
 
     @staticmethod
     def stack(tensors: Sequence[QTensor[ArrayT]]) -> QTensor[ArrayT]:
@@ -224,7 +224,8 @@ class QTensor(Generic[ArrayT]):
         >>> QTensor.stack(experts).global_scale.tolist()
         [0.0078125, 0.015625]
         """
-        return _of(_indexing.stack(_pieces(tensors)), tensors[0]._dtype)
+        pieces, dtype = _pieces(tensors)
+        return _of(_indexing.stack(pieces), dtype)
 
     def to(self, device: object) -> QTensor[ArrayT]:
         """The same codes and scales on `device`, given as the framework names it.
@@ -289,6 +290,12 @@ class QTensor(Generic[ArrayT]):
     def __array__(self, *_: object, **__: object) -> NoReturn:
         raise TypeError("a QTensor is not an array: call its dequantize() for the values")
 
+    def _refuse_write(self, _: object) -> NoReturn:
+        raise AttributeError("a QTensor is read-only: quantize the new values, and use the result")
+
+    # Code that takes it for a parameter sets one of these, and the values would be lost.
+    data = value = raw_value = property(fset=_refuse_write)
+
     def __getstate__(self) -> tuple[Any, ...]:
         # torch can't unpickle uint16.
         return self._header(), *(_viewed(part, "uint16", "int16") for part in self._parts)
@@ -325,25 +332,17 @@ def _of(packed: Packed, dtype: str) -> QTensor[Any]:
     return assemble(parts, packed.scheme, dtype, padding_of(packed.scheme, packed.shape))
 
 
-def _pieces(tensors: Sequence[QTensor[ArrayT]]) -> list[Packed]:
+def _pieces(tensors: Sequence[Any]) -> tuple[list[Packed], str]:
     if not isinstance(tensors, (list, tuple)) or not tensors:
         raise TypeError(f"tensors must be a list of one or more QTensors, got {tensors!r:.80}")
+    tensors = [getattr(q, "qtensor", q) for q in tensors]  # A torch layer's weight has one.
     for q in tensors:
         if not isinstance(q, QTensor):
             raise TypeError(f"tensors must hold QTensors, got {kind_of(q)}: quantize it first")
     kinds = {f"{q._dtype} in {find_backend('codes', q.codes).name}" for q in tensors}
     if len(kinds) > 1:
         raise TypeError(f"tensors must have one dtype and framework, got {sorted(kinds)}")
-    return [q._packed() for q in tensors]
-
-
-def _core_can_fill(backend: Backend, out: Any, parts: Sequence[Any]) -> bool:
-    """Whether `out` is contiguous, and it and the parts lie apart in memory that the core reads."""
-    host = backend._host(out)
-    if host is None or not all(backend._host(x) and host.is_contiguous(x) for x in (out, *parts)):
-        return False
-    begin, end = host.address(out), host.address(out) + out.nbytes
-    return not any(begin - x.nbytes < host.address(x) < end for x in parts)
+    return [q._packed() for q in tensors], tensors[0]._dtype
 
 
 def parse_header(header: str) -> tuple[Scheme, str, int]:

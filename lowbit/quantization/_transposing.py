@@ -10,6 +10,13 @@ from lowbit.quantization._scheme import BY_SPEC, Scheme
 from lowbit.rounding import pack, unpack
 
 
+class ActsAsQTensor:
+    """A torch layer's weight: the values of `stored`, or with `is_transposed` its transpose's."""
+
+    stored: QTensor[Any]
+    is_transposed: bool
+
+
 def transposed(q: QTensor[ArrayT]) -> QTensor[ArrayT]:
     """Blocks of 1 x 32 become blocks of 32 x 1. Codes of under 8 bits are packed anew."""
     given: tuple[Any, ...] = q._parts

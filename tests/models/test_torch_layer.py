@@ -5,6 +5,8 @@ import io
 import pickle
 import pickletools
 
+import jax.numpy as jnp
+import numpy as np
 import pytest
 import safetensors.torch
 import torch
@@ -61,7 +63,46 @@ def test_its_weight_acts_as_the_qtensor(transposed):
     assert_close(lowbit.linear(x, weight), x @ values.T)
 
 
+INDICES = [3, -1, [5, 0], slice(2, 9), torch.arange(24) > 20, (..., slice(32, None)), (2, slice(8))]
+
+
+@both_ways
+@pytest.mark.parametrize("index", INDICES, ids=str)
+def test_its_weight_is_indexed_as_the_qtensor(index, transposed):
+    layer, values = layer_of("nvfp4", transposed)
+    piece = layer.bfloat16().weight[index]
+    assert torch.equal(piece.dequantize(torch.float32), values[index])
+    assert torch.equal(piece * 1, values[index].bfloat16())
+
+
+@both_ways
+def test_lowbits_own_functions_take_its_weight_for_the_qtensor(transposed):
+    (layer, values), x = layer_of("mxfp4", transposed), randn(3, 40)
+    weight, rows = layer.weight, [row.dequantize(torch.float32) for row in layer.weight]
+    assert torch.equal(torch.stack(rows), values)
+    assert torch.equal(lowbit.QTensor.stack([weight, weight.qtensor])[1].dequantize(), values)
+    assert torch.equal(lowbit.QTensor.concatenate([weight, weight])[24:].dequantize(), values)
+    with torch.autocast("cpu"):
+        y = lowbit.linear(x, weight)
+    assert_close(y, x @ values.T)
+    compiled = torch.compile(lambda x: lowbit.linear(x, layer.weight), backend="aot_eager")
+    assert_close(compiled(x), y)
+    with pytest.raises(TypeError, match="recipe"):
+        lowbit.linear(x, weight, recipe="fp8")
+
+
+def test_a_qtensor_of_numpy_arrays_is_taken():
+    q, x = lowbit.quantize(randn(24, 40).numpy(), "nvfp4"), randn(3, 40)
+    assert_close(QuantizedLinear(q)(x), x @ torch.from_numpy(q.dequantize()).T)
+
+
 READS = {
+    "np.asarray": lambda w: torch.tensor(np.asarray(w)),
+    "map_": lambda w: torch.ones(24, 40).map_(w, max),
+    "map2_": lambda w: torch.ones(24, 40).map2_(w, w, max),
+    "a row": lambda w: w[3] @ randn(40),
+    "two rows": lambda w: torch.stack([w[3], w[1]]).T @ randn(2),
+    "a table of rows": lambda w: w[torch.tensor([[3, 1]])].add_(1),
     "x @ w.T": lambda w: randn(3, 40) @ w.T,
     "w @ x": lambda w: w @ randn(2, 40, 3),
     "w @ vector": lambda w: w @ randn(40),
@@ -113,6 +154,12 @@ WRITES = {
     "tensor": lambda layer: setattr(layer, "weight", torch.ones(24, 40)),
     "training": lambda layer: setattr(layer.weight, "requires_grad", True),
     "numpy": lambda layer: layer.weight.numpy().fill(0),
+    "np.asarray": lambda layer: np.asarray(layer.weight).fill(0),
+    "apply_": lambda layer: layer.weight.apply_(abs),
+    "map_": lambda layer: layer.weight.view(-1).map_(torch.ones(960), max),
+    "decoded scales": lambda layer: layer.weight.scales.mul_(2),
+    "transposed codes": lambda layer: layer.weight.T.codes.zero_(),
+    "transposed scales": lambda layer: layer.weight.T.stored_scales.zero_(),
 }
 
 
@@ -124,6 +171,16 @@ def test_a_write_raises(write, mode):
     with mode(), pytest.raises((RuntimeError, ValueError), match="read-only"):
         WRITES[write](layer)
     assert snapshot(layer) == before
+
+
+def test_its_memory_is_not_handed_out():
+    weight = layer_of()[0].weight
+    with pytest.raises(RuntimeError, match="Cannot swap"):
+        torch.utils.swap_tensors(weight, torch.ones(24, 40))
+    with pytest.raises(BufferError, match="dequantize"):
+        torch.from_dlpack(weight)
+    with pytest.raises(AttributeError, match="read-only"):
+        weight.qtensor.data = torch.ones(24, 40)
 
 
 def test_a_qtensor_can_be_assigned():
@@ -175,7 +232,7 @@ def test_state_goes_through_safetensors(assign):
     [
         (lambda: nn.Linear(40, 24), "weight is packed in nvfp4.*got weight"),
         (lambda: layer_of("mxfp4")[0], "state has mxfp4"),
-        (lambda: layer_of(transposed=True)[0], "transposed.codes"),
+        (lambda: layer_of(transposed=True)[0], "transposed.codes.*the other axis"),
         (lambda: QuantizedLinear(lowbit.quantize(randn(24, 8), "nvfp4")), r"shape \(24, 8\)"),
     ],
 )
@@ -184,6 +241,13 @@ def test_state_that_does_not_fit_is_an_error_even_if_not_strict(other, message):
     with pytest.raises(RuntimeError, match=message):
         layer.load_state_dict(other().state_dict(), strict=False)
     assert torch.equal(layer.weight.dequantize(), values)
+
+
+def test_layers_cut_from_one_qtensor_are_saved():
+    q = lowbit.quantize(randn(24, 40), "nvfp4")
+    halves = nn.Sequential(QuantizedLinear(q[:12]), QuantizedLinear(q[12:]))
+    state = safetensors.torch.load(safetensors.torch.save(halves.state_dict()))
+    assert torch.equal(state["1.weight.codes"], q.codes[12:])
 
 
 def test_missing_state_is_reported():
@@ -232,7 +296,7 @@ def test_it_compiles_and_exports():
     ("weight", "bias", "error", "message"),
     [
         (torch.ones(2, 4), None, TypeError, "must be a QTensor"),
-        (lowbit.quantize(torch.ones(2, 4).numpy(), "fp8"), None, TypeError, "torch tensors"),
+        (lowbit.quantize(jnp.ones((2, 4)), "fp8"), None, TypeError, "torch tensors"),
         (lowbit.quantize(torch.ones(4), "fp8"), None, ValueError, r"\[out, in\]"),
         (lowbit.quantize(torch.ones(2, 4), "fp8"), torch.ones(4), ValueError, r"\(2,\).*\(4,\)"),
         (lowbit.quantize(torch.ones(2, 4), "fp8"), torch.ones(2).int(), TypeError, "int32"),

@@ -1,6 +1,8 @@
 """load_quantized, against transformers' own loader on the same values."""
 
+import copy
 import json
+import pickle
 
 import accelerate
 import numpy as np
@@ -66,6 +68,20 @@ def test_a_quantized_model_is_saved_for_both_loaders(kind, tmp_path):
     assert_close(logits(load_quantized(tmp_path / "packed", model=model)), logits(loaded), 0)
 
 
+def test_from_pretrained_refuses_a_packed_folder_and_no_other(tmp_path):
+    model = tiny("llama")
+    dense = type(model)(model.config)
+    quantize_model(model, "mxfp4")
+    assert b"_backend._layers" not in pickle.dumps(model)
+    for each in (model, copy.deepcopy(model).half(), pickle.loads(pickle.dumps(model))):
+        each.save_pretrained(tmp_path / "packed")
+        assert load_quantized(tmp_path / "packed").dtype == each.dtype
+        with pytest.raises(ValueError, match="quantization config"):
+            transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "packed")
+    dense.save_pretrained(tmp_path / "dense")
+    assert_close(logits(type(dense).from_pretrained(tmp_path / "dense")), logits(dense))
+
+
 def test_experts_with_a_global_scale_each(tmp_path):
     tiny("mixtral").save_pretrained(tmp_path / "packed")
     tensors = load(tmp_path / "packed")
@@ -93,6 +109,7 @@ def test_gpt_oss_as_it_is_published(tmp_path):
     assert_close(logits(model), logits(widened(tmp_path / "packed")))
 
 
+@pytest.mark.filterwarnings("error::lowbit.checkpoints.CheckpointWarning")
 def test_a_quantized_embedding_stays_packed_and_tied(tmp_path):
     folder = converted("llama", "fp8_block", tmp_path, include="embed_tokens")
     model = load_quantized(folder)

@@ -69,7 +69,8 @@ def test_t5_keeps_its_float32_layers():
     model = transformers.T5EncoderModel(config).eval().half()
     block = model.encoder.block[0].layer[1].DenseReluDense
     block.wo.float().weight.data *= 1e6
-    quantize_model(model, "fp8_row")
+    assert not any(name.endswith(".wo") for name in quantize_model(model, "fp8_row"))
+    assert len(quantize_model(model, "fp8_row", include="wo")) == 1
     y = block(torch.randn(3, 32).half())
     assert y.dtype == torch.float32
     assert 65504 < y.abs().max() < torch.inf
@@ -110,6 +111,11 @@ def test_layers_are_chosen_as_convert_does(options, names):
         name for name, x in model.named_children() if hasattr(x.weight, "codes")
     ] == names.split()
     assert model["again"] is model["o_proj"]
+
+
+def test_a_wrapped_head_is_still_a_head():
+    model = nn.ModuleDict({"fc": nn.Linear(32, 4), "lm_head": torch.compile(nn.Linear(32, 4))})
+    assert quantize_model(model, "mxfp4") == ["fc"]
 
 
 def test_fused_layers_share_a_global_scale():

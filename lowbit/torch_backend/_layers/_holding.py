@@ -17,11 +17,13 @@ import operator
 from collections.abc import Mapping
 from typing import Any, Callable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from lowbit._arguments import kind_of
 from lowbit._conversion import FLOAT_DTYPES
+from lowbit._models import _transformers
 from lowbit.quantization import QTensor
 from lowbit.quantization._qtensor import PART_NAMES, assemble, parse_header
 from lowbit.torch_backend import _internals
@@ -143,6 +145,7 @@ class Holder(nn.Module):
                 missing_keys.extend(start + part for part in self._stored(name).state_dict())
                 continue
             try:
+                _check_way_round(given, packing)
                 self._load_packed(name, given, assigns)
             except (TypeError, ValueError) as error:  # These are raised even if not `strict`.
                 error_msgs.append(f"{whole} is packed in {packing.scheme}: {error}")
@@ -187,7 +190,7 @@ class QuantizedLinear(Holder, nn.Linear):
     it and set its dtype, and never round a scale. Its `state_dict` holds plain tensors.
 
     Args:
-        weight: A QTensor of shape [out, in]. It is shared, not copied.
+        weight: A QTensor of shape [out, in]. It is shared, or copied if it holds NumPy arrays.
         bias: A tensor of shape [out], which becomes a parameter.
 
     >>> import lowbit
@@ -209,7 +212,11 @@ class QuantizedLinear(Holder, nn.Linear):
             bias = bias if isinstance(bias, nn.Parameter) else nn.Parameter(bias)
         nn.Module.__init__(self)  # nn.Linear's would make a dense weight.
         self.out_features, self.in_features = packed.shape
-        self._store("weight", packed.stored, packed.is_transposed, was_conv1d=False)
+        # Slices of a QTensor share its single or global scale, which safetensors would refuse.
+        q = packed.stored
+        parts = [part.clone() if part.ndim == 0 else part for part in q._parts]
+        q = assemble(parts, q.scheme, q._dtype, q._padding)
+        self._store("weight", q, packed.is_transposed, was_conv1d=False)
         self.register_parameter("bias", bias)
 
     @property
@@ -226,6 +233,11 @@ class QuantizedLinear(Holder, nn.Linear):
     @classmethod
     def _blank(cls, first: type, attributes: tuple[str, ...]) -> object:
         return object.__new__(functools.reduce(_holding, attributes, first))
+
+    @classmethod
+    def _save_pretrained(cls, model: nn.Module, /, *args: object, **options: object) -> object:
+        """It is here so that the pickle of a packed transformers model can name it."""
+        return _transformers.save_packed(model, *args, **options)
 
 
 __test__ = {"QuantizedLinear": QuantizedLinear}  # doctest passes over a class of another module.
@@ -248,6 +260,13 @@ def pack(path: str, module: Any, attribute: str, weight: PackedWeight) -> None:
         module.__class__ = QuantizedLinear if was_conv1d else _holding(first, attribute)
     module._store(attribute, weight.stored, weight.is_transposed != was_conv1d, was_conv1d)
     _rules.add_grouped_products()
+
+
+def ready_to_save(model: nn.Module) -> None:
+    """Sets up `save_pretrained` of each transformers model in `model` that has packed weights."""
+    for each in filter(_transformers.is_model, model.modules()):
+        if any(map(packings, each.modules())):
+            _transformers.save_by(each, QuantizedLinear._save_pretrained)
 
 
 def packings(module: nn.Module) -> Mapping[str, Packing]:
@@ -276,9 +295,22 @@ def _as_weight(name: str, value: object) -> PackedWeight:
         return value
     if not isinstance(value, QTensor):
         raise TypeError(f"{name} must be a QTensor, got {kind_of(value)}: quantize it first")
+    if isinstance(value.codes, np.ndarray):  # As `Checkpoint.quantized` gives.
+        parts = [torch.from_numpy(np.array(part)) for part in value._parts]
+        value = assemble(parts, value.scheme, value._dtype, value._padding)
     if not isinstance(value.codes, Tensor):
-        raise TypeError(f"{name} must be a QTensor of torch tensors, got {kind_of(value.codes)}")
+        raise TypeError(
+            f"{name} must be a QTensor of torch tensors or NumPy arrays, got {kind_of(value.codes)}"
+        )
     return PackedWeight.of(value)
+
+
+def _check_way_round(state: Mapping[str, Tensor], packing: Packing) -> None:
+    if "codes" not in state and any(key.endswith(".codes") for key in state):
+        raise ValueError(
+            f"it takes {packing.key}codes, and the state has {min(state)}, whose blocks run along "
+            "the other axis: load its file with load_quantized"
+        )
 
 
 def _check_bias(bias: object, weight: PackedWeight) -> None:

@@ -24,7 +24,7 @@ from lowbit.checkpoints._packed import as_stored
 from lowbit.formats import FormatLike
 from lowbit.quantization._qtensor import _float_name, assemble
 from lowbit.torch_backend._layers import _places
-from lowbit.torch_backend._layers._holding import pack
+from lowbit.torch_backend._layers._holding import pack, ready_to_save
 from lowbit.torch_backend._layers._places import Place
 from lowbit.torch_backend._layers._weight import PackedWeight
 from lowbit.torch_backend._tensors import TENSORS
@@ -96,8 +96,10 @@ class _Loader:
     ) -> None:
         self.checkpoint, self.model, self.dtype, self.device = checkpoint, model, dtype, device
         self.converts, self.is_transformers = converts, _transformers.is_model(model)
-        self.weights = {weight.name: weight for weight in checkpoint.weights}
         self.places = _places.places_of(model)
+        # Savers drop the codes of a packed weight that is tied to another, and leave its header.
+        headers = {f"{name}{way}.header" for name in self.places for way in ("", ".transposed")}
+        self.weights = {each.name: each for each in checkpoint.weights if each.name not in headers}
         self.misfits = _reading.Misfits(checkpoint.name)
         self.found: dict[str, Tensor] = {}
 
@@ -235,8 +237,7 @@ class _Loader:
                 setattr(place.module, place.attribute, parameters[id(new)])
         if self.is_transformers:
             _transformers.mark_loaded(self.model.modules(), self.dtype)
-        if any(isinstance(tensor, PackedWeight) for tensor in self.found.values()):
-            _transformers.save_under_own_names(self.model.modules())
+        ready_to_save(self.model)
 
 
 def _parameter(old: Any, values: Tensor, refills: bool) -> nn.Parameter:

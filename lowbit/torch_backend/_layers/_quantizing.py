@@ -5,14 +5,13 @@ from __future__ import annotations
 from torch import Tensor, nn
 
 from lowbit import _interrupts
-from lowbit._models import _transformers
 from lowbit._models._choice import Layer, PatternsLike
 from lowbit._models._packing import packed_weights
 from lowbit._typing import Key
 from lowbit.quantization import Scheme
 from lowbit.torch_backend import _state
 from lowbit.torch_backend._layers._choice import chosen
-from lowbit.torch_backend._layers._holding import pack
+from lowbit.torch_backend._layers._holding import pack, ready_to_save
 from lowbit.torch_backend._layers._weight import PackedWeight
 from lowbit.torch_backend._tensors import TENSORS
 
@@ -34,7 +33,8 @@ def quantize_model(
     (q, k, v; gate, up; experts) share one global scale. After an error the model is as it was.
 
     Args:
-        model: Its embeddings, heads, routers, tied weights and LoRA adapters are left alone.
+        model: Its embeddings, heads, routers, tied weights and LoRA adapters are left alone, and
+            so are the layers that a 16-bit model keeps in float32.
         scheme: A `Scheme` or its name.
         skip: Weights to leave alone too: parts of their names, with shell wildcards, or regular
             expressions after ``re:``. A pattern that matches nothing is an error.
@@ -54,8 +54,7 @@ def quantize_model(
     with _interrupts.held():
         for layer, q in zip(layers, packed):
             pack(layer.path, layer.module, layer.attribute, PackedWeight.of(q, layer.transposed))
-        if layers:
-            _transformers.save_under_own_names(model.modules())
+        ready_to_save(model)
     return [layer.name for layer in layers]
 
 

@@ -58,6 +58,21 @@ def _requires_grad(weight: Tensor, requires_grad: bool = True) -> Any:
     return NotImplemented
 
 
+@_rule(Tensor.apply_, Tensor.map_, Tensor.map2_)
+def _map(target: Tensor, *args: Any) -> Any:
+    """These read memory by its address, and a packed weight has none."""
+    if isinstance(target, ReadOnly):
+        refuse_write("mapping a function over it")
+    *sources, function = args
+    method: Any = Tensor.map_ if len(sources) == 1 else Tensor.map2_
+    return method(target, *[source.clone() for source in sources], function)
+
+
+@_rule(Tensor.__dlpack__)
+def _dlpack(*_: object, **__: object) -> None:
+    raise BufferError("a packed weight has no values in memory to share: dequantize() it first")
+
+
 # Products.
 
 
@@ -151,21 +166,45 @@ def _new_t(weight: Any) -> Any:
 @_rule(Tensor.mT.__get__, Tensor.transpose, torch.transpose)  # type: ignore[attr-defined]
 def _transpose(input: Any, dim0: int = -2, dim1: int = -1) -> Any:
     axes = {each - input.ndim if each >= 0 else each for each in (dim0, dim1)}
-    is_last_two = isinstance(input, PackedWeight) and axes == {-2, -1}
+    is_last_two = isinstance(input, PackedWeight) and input.ndim > 1 and axes == {-2, -1}
     return input.swapped() if is_last_two else NotImplemented
 
 
 @_rule(Tensor.__getitem__)
 def _index(weight: Any, index: Any) -> Any:
-    if not isinstance(weight, PackedWeight) or (weight.ndim == 2 and weight.is_transposed):
+    if not isinstance(weight, PackedWeight):
         return NotImplemented
     is_indices = _is_dense(index) and index.dtype in (torch.int32, torch.int64)
+    is_rows = isinstance(index, slice) or (is_indices and index.ndim == 1)
     if weight.ndim == 3 and (is_int(index) or (is_indices and index.ndim == 0)):
         if not _state.is_traced():
             return weight.expert(int(index))
-    elif not (isinstance(index, slice) or (is_indices and index.ndim == 1)):
-        return NotImplemented
+    elif not is_rows or weight.ndim < 2 + weight.is_transposed:
+        return NotImplemented if _state.is_traced() else _index_as_qtensor(weight, index)
     return PackedWeight.of(weight.stored[index], weight.is_transposed)
+
+
+def _index_as_qtensor(weight: PackedWeight, index: Any) -> Any:
+    for item in index if isinstance(index, tuple) else (index,):
+        # A table of indices is a lookup of values. To torch, uint8 is a mask.
+        if isinstance(item, Tensor) and (item.ndim > 1 or item.dtype == torch.uint8):
+            return NotImplemented
+        if isinstance(item, list) and not all(map(is_int, item)):
+            return NotImplemented
+    try:
+        return PackedWeight.of(weight.qtensor[index])
+    except IndexError:  # It picks columns, or cuts a block.
+        return NotImplemented
+
+
+@_rule(torch.unbind, Tensor.unbind)
+def _unbind(input: Any, dim: int = 0) -> Any:
+    """A loop over a tensor calls it."""
+    if dim != 0 or not isinstance(input, PackedWeight) or input.ndim < 2 or _state.is_traced():
+        return NotImplemented
+    if input.ndim == 2:
+        return tuple(map(PackedWeight.of, input.qtensor))
+    return tuple(map(input.expert, range(len(input))))
 
 
 @_rule(functional.embedding)
@@ -206,6 +245,11 @@ def _numpy(weight: ReadOnly, **options: bool) -> Any:
     values = weight._read().numpy(**options)
     values.flags.writeable = False
     return values
+
+
+@_rule(Tensor.__array__)
+def _array(weight: ReadOnly, dtype: Any = None) -> Any:
+    return _numpy(weight) if dtype is None else _numpy(weight).astype(dtype, copy=False)
 
 
 # Joining and splitting, which transformers does to a file's weights as it loads them.
@@ -258,7 +302,8 @@ def _chunk(input: Any, chunks: int, dim: int = 0) -> Any:
 def _are_alike(tensors: Sequence[Any]) -> bool:
     if _state.is_traced() or not all(isinstance(each, PackedWeight) for each in tensors):
         return False
-    return len({(each.scheme, each.dtype, each.is_transposed) for each in tensors}) == 1
+    kinds = {(each.scheme, each.dtype, each.is_transposed) for each in tensors}
+    return len(kinds) == 1 and tensors[0].ndim > 1
 
 
 def _stored_axis(weight: PackedWeight, dim: int) -> int:

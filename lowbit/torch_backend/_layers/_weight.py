@@ -15,7 +15,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, Callable, NoReturn
 
 import torch
@@ -23,7 +25,7 @@ from torch import Tensor
 
 from lowbit.formats import FormatLike
 from lowbit.quantization import QTensor, Scheme
-from lowbit.quantization._transposing import transposed
+from lowbit.quantization._transposing import ActsAsQTensor, transposed
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._layers._multiplying import of_parts
 
@@ -42,6 +44,7 @@ class ReadOnly(Tensor):
     """A view of a packed weight's values."""
 
     _dense: Tensor
+    _pin: object
 
     def __new__(cls, dense: Tensor) -> Any:
         return _outside_dynamo(_read_only)(dense)
@@ -103,7 +106,7 @@ class ReadOnly(Tensor):
         return ReadOnly(inner["_dense"])
 
 
-class PackedWeight(ReadOnly):
+class PackedWeight(ReadOnly, ActsAsQTensor):
     """The values of `stored`, or with `is_transposed`, those with the last two axes swapped."""
 
     stored: QTensor[Tensor]
@@ -145,6 +148,11 @@ class PackedWeight(ReadOnly):
     def _read(self) -> Tensor:
         return self.dequantize()
 
+    def _guarded(self, part: Tensor) -> Tensor:
+        """A write to a part that was decoded or transposed just now would be lost."""
+        is_stored = part is self.stored.codes or part is self.stored.stored_scales
+        return part if is_stored else ReadOnly(part)
+
     # What follows is QTensor's interface.
 
     @property
@@ -158,15 +166,15 @@ class PackedWeight(ReadOnly):
 
     @property
     def codes(self) -> Tensor:
-        return self.qtensor.codes
+        return self._guarded(self.qtensor.codes)
 
     @property
     def stored_scales(self) -> Tensor:
-        return self.qtensor.stored_scales
+        return self._guarded(self.qtensor.stored_scales)
 
     @property
     def scales(self) -> Tensor:
-        return self.qtensor.scales
+        return self._guarded(self.qtensor.scales)
 
     @property
     def global_scale(self) -> Tensor | None:
@@ -234,10 +242,11 @@ def _packed(q: QTensor[Tensor], is_transposed: bool) -> PackedWeight:
 def _wrapper(
     cls: type, shape: Sequence[int], dtype: torch.dtype, device: torch.device, **layout: object
 ) -> Any:
-    if not torch.is_inference_mode_enabled():
-        return _internals.make_wrapper(cls, shape, dtype=dtype, device=device, **layout)
-    with torch.inference_mode(False):  # It may be kept, or be the view of a normal tensor.
-        return _internals.make_wrapper(cls, shape, dtype=dtype, device=device, **layout)
+    # It may be kept, or be the view of a normal tensor.
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+        wrapper: Any = _internals.make_wrapper(cls, shape, dtype=dtype, device=device, **layout)
+    wrapper._pin = weakref.ref(wrapper)  # Only this makes torch.utils.swap_tensors refuse it.
+    return wrapper
 
 
 def _read(value: object) -> object:
