@@ -105,6 +105,67 @@ def test_dtypes_and_subclasses_are_kept():
         assert_close(layer(x), expected)
 
 
+class Doubled(nnx.Linear):
+    def __call__(self, x):
+        return 2 * super().__call__(x)
+
+
+def test_a_subclass_is_pickled():
+    layer, x = Doubled(32, 8, rngs=nnx.Rngs(0)), jnp.ones(32)
+    quantize_model(layer, "mxfp4")
+    assert_close(pickle.loads(pickle.dumps(layer))(x), 2 * x @ layer.weight.dequantize().T)
+
+
+def test_attention_is_packed_and_saved(tmp_path):
+    def attention():
+        options = {"decode": False, "bias_init": nnx.initializers.normal(1)}
+        return nnx.MultiHeadAttention(4, 40, 48, rngs=nnx.Rngs(0), **options)
+
+    def packed():
+        model = attention()
+        assert sorted(quantize_model(model, "mxfp4")) == ["key", "out", "query", "value"]
+        return model
+
+    model, dense, x = packed(), attention(), jnp.asarray(normal(2, 5, 40))
+    for layer in (dense.query, dense.key, dense.value, dense.out):
+        matrix = layer.kernel[...].reshape(48 if layer is dense.out else 40, -1)
+        layer.kernel[...] = lowbit.fake_quantize(matrix, "mxfp4", 0).reshape(layer.kernel.shape)
+    assert (model.query.weight.shape, model.out.weight.shape) == ((48, 40), (40, 48))
+    assert_close(model.out.kernel[...], dense.out.kernel[...])
+    expected, path = dense(x), save(tmp_path / "a.safetensors", flat(model))
+    loaded = [load_quantized(path, model=nnx.eval_shape(make)) for make in (attention, packed)]
+    for each in (*loaded, pickle.loads(pickle.dumps(model))):
+        assert_close(nnx.jit(lambda model: model(x))(each), expected)
+
+
+def test_general_layers_sum_over_their_own_axes():
+    rngs, x = nnx.Rngs(0), jnp.asarray(normal(4, 3, 8))
+    layer = nnx.LinearGeneral((4, 8), (2, 5), axis=(0, -1), rngs=rngs)
+    batched = nnx.LinearGeneral(8, 5, batch_axis={0: 4}, rngs=rngs)
+    layer.kernel[...] = jnp.sign(layer.kernel[...])
+    expected = layer(x)
+    assert quantize_model(nnx.Sequential(layer, batched), "mxfp4") == ["layers.0"]
+    assert_close(layer(x), expected)
+    with pytest.raises(ValueError, match=r"sizes \(4, 8\)"):
+        layer(x.T)
+
+
+def test_a_float32_layer_among_narrow_ones_is_left_alone():
+    dtypes = (jnp.bfloat16, jnp.float32)
+    model = nnx.Sequential(*[nnx.Linear(32, 32, param_dtype=x, rngs=nnx.Rngs(0)) for x in dtypes])
+    assert quantize_model(model, "mxfp4") == ["layers.0"]
+
+
+def test_an_abstract_model_is_refused_by_name():
+    with pytest.raises(TypeError, match=r"_proj\.kernel has no values"):
+        quantize_model(nnx.eval_shape(Net), "mxfp4")
+
+
+def test_numpy_arrays_are_taken():
+    q, bias, x = lowbit.quantize(normal(8, 37), "nvfp4"), normal(8), normal(2, 37)
+    assert_close(QuantizedLinear(q, bias)(x), x @ q.dequantize().T + bias)
+
+
 def test_layers_stacked_for_a_scan(tmp_path):
     def stack():
         keys = jax.random.split(jax.random.key(0), 3)
@@ -127,9 +188,12 @@ def test_a_write_is_right_or_raises():
     for write in (
         lambda: layer.kernel.__setitem__(..., 0),
         lambda: setattr(layer.kernel, "value", 0),
+        lambda: setattr(layer.kernel, "raw_value", 0),
+        lambda: layer.kernel.set_value(0),
+        lambda: setattr(layer.weight, "value", 0),
         lambda: setattr(layer, "kernel", nnx.Param(jnp.ones((37, 8)))),
     ):
-        with pytest.raises(TypeError, match="read-only"):
+        with pytest.raises((TypeError, AttributeError), match="read-only"):
             write()
     with pytest.raises(ValueError, match=r"\(8, 37\), got \(2, 37\)"):
         layer.weight = q[:2]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -11,11 +12,9 @@ from lowbit._arguments import kind_of
 from lowbit._models._choice import Layer, PatternsLike, choose, joined
 
 
-def chosen(
-    model: nnx.Module, skip: PatternsLike = (), include: PatternsLike = (), embeddings: bool = False
-) -> list[Layer[nnx.Module]]:
-    """The layers to quantize, in the model's order. With `embeddings`, `include` may name those."""
-    found = [layer for layer in layers(model) if embeddings or not layer.is_embedding]
+def chosen(model: nnx.Module, skip: PatternsLike, include: PatternsLike) -> list[Layer[nnx.Module]]:
+    """The layers to pack, in the model's order."""
+    found = [layer for layer in layers(model, general=True) if not _has_batch_axes(layer.module)]
     return chosen_among(model, found, skip, include)
 
 
@@ -29,17 +28,38 @@ def chosen_among(
     return choose(found, [name for each in owners.values() for name in each], tied, skip, include)
 
 
-def layers(model: nnx.Module) -> list[Layer[nnx.Module]]:
-    """Every `nnx.Linear` and `nnx.Embed` that is not yet packed, under each of its names."""
+def layers(model: nnx.Module, general: bool = False) -> list[Layer[nnx.Module]]:
+    """Every `nnx.Linear` and `nnx.Embed` that is not yet packed, under each of its names.
+
+    With `general`, so is every `nnx.LinearGeneral`, of which attention is made.
+    """
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model must be a flax.nnx.Module, got {kind_of(model)}")
     found: list[Layer[nnx.Module]] = []
     for path, holder, attribute, variable in variables(model):
         if isinstance(holder, nnx.Linear) and attribute == "kernel":
             found.append(Layer(path, holder, attribute, True, stacked=len(variable.shape) > 2))
+        elif general and isinstance(holder, nnx.LinearGeneral) and attribute == "kernel":
+            found.append(Layer(path, holder, attribute, True))
         elif isinstance(holder, nnx.Embed) and attribute == "embedding":
             found.append(Layer(path, holder, attribute, is_embedding=True))
     return found
+
+
+def matrix_shape(layer: nnx.LinearGeneral) -> tuple[int, ...]:
+    """That of its kernel as [in, out], after any axes that a scan runs over."""
+    inputs, outputs = layer.in_features, layer.out_features
+    stack = layer.kernel.shape[: -len(inputs) - len(outputs)]
+    return (*stack, math.prod(inputs), math.prod(outputs))
+
+
+def is_general(module: object) -> bool:
+    """Whether it is an `nnx.LinearGeneral` whose kernel is one matrix, with its axes split."""
+    return isinstance(module, nnx.LinearGeneral) and not _has_batch_axes(module)
+
+
+def _has_batch_axes(module: object) -> bool:
+    return isinstance(module, nnx.LinearGeneral) and bool(module.batch_axis)
 
 
 def variables(

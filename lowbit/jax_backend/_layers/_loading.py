@@ -25,9 +25,8 @@ from lowbit.checkpoints._packed import as_stored
 from lowbit.checkpoints._weights import Weight
 from lowbit.formats import FormatLike
 from lowbit.jax_backend._arrays import ARRAYS
-from lowbit.jax_backend._layers._choice import variables
+from lowbit.jax_backend._layers._choice import is_general, matrix_shape, variables
 from lowbit.jax_backend._layers._holding import PackedVariable, pack
-from lowbit.jax_backend._layers._quantizing import ready_to_scan
 from lowbit.quantization import QTensor
 from lowbit.quantization._qtensor import _float_name
 
@@ -134,9 +133,7 @@ def _sources(checkpoint: Model, places: list[_Place]) -> dict[str, _Source]:
             and not _reading.are_equal(mine.weight, source.weight)
         ):
             misfits.add("it has other values than the model ties to", place.name)
-        shape = variable.shape
-        shape = (*shape[:-2], shape[-1], shape[-2]) if source.is_swapped else shape
-        misfits.compare(source.weight, shape, str(variable.dtype))
+        misfits.compare(source.weight, _shape_in_file(place, source), str(variable.dtype))
         if isinstance(variable, PackedVariable) and not _reading.stays_packed(source.weight):
             misfits.add("the model is packed already, and the file is not, in", place.name)
         sources[place.name] = source
@@ -146,6 +143,16 @@ def _sources(checkpoint: Model, places: list[_Place]) -> dict[str, _Source]:
             misfits.left_over(weight.name)
     misfits.check()
     return sources
+
+
+def _shape_in_file(place: _Place, source: _Source) -> tuple[int, ...]:
+    """An `nnx.LinearGeneral` is packed as a matrix, and so is saved as one."""
+    shape = place.variable.shape
+    if is_general(place.holder) and place.attribute == "kernel":
+        is_matrix = isinstance(place.variable, PackedVariable) and place.variable.features
+        if is_matrix or (_reading.stays_packed(source.weight) and source.weight.shape != shape):
+            shape = matrix_shape(place.holder)
+    return (*shape[:-2], shape[-1], shape[-2]) if source.is_swapped else shape
 
 
 def _source_of(place: _Place, weights: Mapping[str, Weight], has_conv1d: bool) -> _Source | None:
@@ -162,7 +169,7 @@ def _read(source: _Source, variable: Any, wanted: str | None, device: Any) -> An
     dtype = str(variable.dtype)
     dtype = wanted if wanted and dtype in FLOAT_DTYPES else dtype
     if _reading.stays_packed(source.weight):
-        return ready_to_scan(jax.device_put(as_stored(source.weight, dtype), device))
+        return jax.device_put(as_stored(source.weight, dtype), device)
     values = _reading.read_values(source.weight, dtype)
     sharding = getattr(jax.tree.leaves(variable)[0], "sharding", None)
     is_placed = isinstance(getattr(sharding, "mesh", None), jax.sharding.Mesh)
