@@ -130,7 +130,7 @@ def training_table():
             "STensor": (likelihood, stensor(start)),
             "stabilize": (stabilize(likelihood), start),
         }
-        times = best_times({name: functools.partial(train, *pair) for name, pair in calls.items()})
+        times = best_times({n: functools.partial(train, *pair) for n, pair in calls.items()}, 40, 0)
         plain = times.pop("plain")
         ratios = [time / plain for time in times.values()]
         target = "4; 5" if states == 64 else ""

@@ -22,7 +22,7 @@ def partition_function(beta):
             network += [bond, [(row, column), (row, (column + 1) % COLUMNS)]]
     count = len(network) // 2  # A sweep: each bond joins the result so far, which comes last.
     path = [(0, 1), *((0, left - 1) for left in range(count - 1, 1, -1))]
-    return opt_einsum.contract(*network, [], optimize=path, backend="torch")
+    return opt_einsum.contract(*network, [], optimize=path)
 
 
 def exact_logarithm(beta):

@@ -162,6 +162,9 @@ class _Operator(Generic[Plan]):
         self.writing(*self.signature.write(call), out)
 
     def compute(self, *arguments: object) -> Any:
+        shortcut = self.signature.shortcut
+        if shortcut is not None and (found := shortcut(*arguments)) is not None:
+            return found
         return self._returned(_kernels.execute(self.backend, self.op, self._real(arguments)))
 
     def fake(self, *arguments: object) -> Any:

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Callable, NamedTuple
+from typing import Callable, NamedTuple, Optional
 
 import torch
 from torch import Tensor, empty_like
@@ -25,6 +25,14 @@ from lowbit.torch_backend._state import PLAIN_TYPES
 
 DTYPES = (torch.float32, torch.float64)
 _SMALL = 2**12  # Up to here a result is made like a kept tensor, which is quicker than by shape.
+
+
+def dense_strides(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def is_contiguous(shape: Shape, strides: Shape) -> bool:
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape)))
 
 
 class Prepared(NamedTuple):
@@ -107,4 +115,48 @@ def at_once(operation: int, first: Parts, second: Parts) -> Parts | None:
         m.data_ptr(), 0 if e is None else e.data_ptr(), threads(),
     ):  # fmt: skip
         raise ExponentOverflow
+    return m, e
+
+
+Layout = Optional[tuple[torch.dtype, Shape, Shape]]
+
+
+@functools.lru_cache(maxsize=256)
+def _for_layouts(operation: int, *layouts: Layout) -> Prepared | None:
+    """For operands that suit the operation, and that the core can read as they lie."""
+    a, a_e, b, b_e = layouts
+    if a is None or a[0] not in DTYPES or not 0 <= operation <= MATMUL:
+        return None
+    if (b is not None) != (operation > TO_PLAIN) or (b is not None and b[0] is not a[0]):
+        return None
+    for floats, exponents in ((a, a_e), (b, b_e)):
+        if exponents is not None and (floats is None or exponents != (torch.int32, *floats[1:])):
+            return None
+    b = b or a
+    if operation == MATMUL:
+        suits = len(a[1]) == len(b[1]) == 3 and a[1][::2] == b[1][:2]
+        return _product(a[0], a[1], b[1], a[2] + b[2]) if suits else None
+    plan, *expands = _elementwise(operation, a[0], a[1], b[1])
+    return plan if not any(expands) and all(is_contiguous(*x[1:]) for x in (a, b)) else None
+
+
+def for_compiled_code(operation: int, *four: Tensor | None) -> tuple[Tensor, Tensor] | None:
+    """The operator's own kernel. Its arguments are unchecked, and an overflow is no error."""
+    layouts: list[Layout] = []
+    addresses = []
+    for x in four:
+        if x is None:
+            layouts.append(None)
+            addresses.append(0)
+        elif x.is_cpu and (address := x.data_ptr()):
+            layouts.append((x.dtype, x.shape, x.stride()))
+            addresses.append(address)
+        else:
+            return None
+    plan = _for_layouts(operation, *layouts) if _native.enabled else None
+    if plan is None:
+        return None
+    m = plan.make_mantissas()
+    e = m.new_empty(0, dtype=torch.int32) if operation == TO_PLAIN else plan.make_exponents()
+    plan.run(*addresses, m.data_ptr(), e.data_ptr(), threads())
     return m, e

@@ -32,3 +32,10 @@ def test_the_ising_model(output_of):
     assert float(pairs[-1][0]) > 1000
     for found, wanted in pairs:
         assert float(found) == pytest.approx(float(wanted), rel=1e-6)
+
+
+def test_the_network_in_quimb(output_of):
+    lines = output_of("quimb_network.py")
+    assert lines["STensor"] == lines["exact"]
+    assert int(lines["exact"].partition("e")[2]) > 400
+    assert lines["float64"] in ("inf", "nan")

@@ -1,10 +1,13 @@
 """PyTorch's own operator samples give on STensors what they give on Tensors."""
 
+import functools
+import itertools
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from lowbit import STensor, stensor
+from lowbit import STensor, stabilize, stensor
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -106,5 +109,29 @@ def test_operator_samples(form, sample):
             try:
                 check(form, operator, each)
             except (Exception, pytest.fail.Exception) as error:  # To list them all at the end.
+                faults[operator.full_name] = f"{type(error).__name__}: {str(error)[:300]}"
+    assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())
+
+
+@pytest.mark.whole
+@pytest.mark.parametrize("dtype", [torch.int64, torch.float32])
+def test_operator_samples_under_stabilize(dtype):
+    """They are closed over, so the mode alone makes the STensors."""
+    from torch.testing._internal.common_methods_invocations import op_db
+
+    faults = {}
+    for operator in op_db:
+        skipped = operator.name.startswith((NEED_CUDA, *UNDEFINED_VALUES, "as_strided"))
+        if skipped or dtype not in operator.supported_dtypes("cpu"):
+            continue
+        torch.manual_seed(0)
+        for each in list(itertools.islice(operator.sample_inputs("cpu", dtype), 6))[1::2]:
+            run = functools.partial(result, "result", operator, each)
+            run = functools.partial(run, (each.input, each.args, each.kwargs))
+            try:
+                wanted = run()
+                found = tree_map_only(STensor, STensor.to_array, stabilize(run)())
+                torch.testing.assert_close(found, wanted, equal_nan=True, rtol=1e-2, atol=1e-2)
+            except Exception as error:
                 faults[operator.full_name] = f"{type(error).__name__}: {str(error)[:300]}"
     assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())

@@ -45,6 +45,10 @@ def unobserved(function: Callable[..., Any]) -> Callable[..., Any]:
 class StabilizingMode(torch.overrides.TorchFunctionMode):
     options: Options
 
+    def lets_pass(self, *operands: object) -> bool:
+        """Whether a sum or product of these, one an STensor, may run as if the mode were off."""
+        raise NotImplementedError
+
 
 def options_in_force() -> Options | None:
     """Where torch.compile has entered `stabilize`, only its mode knows them."""

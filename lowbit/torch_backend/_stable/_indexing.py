@@ -52,7 +52,8 @@ def view(operator: Operator, x: Tensor, /, *rest: object, **kwargs: object) -> o
     counted = torch.is_inference_mode_enabled() and not x.is_inference()
     with torch.inference_mode(False) if counted else contextlib.nullcontext():
         views = list(map(wrap, m, e)) if several else [wrap(m, e)]
-    views = [_storage.with_bits(each, conj, neg) for each in views]
+    if conj or neg:
+        views = [_storage.with_bits(each, conj, neg) for each in views]
     result = views if several else views[0]
     if is_readable(x._mantissa):
         return result

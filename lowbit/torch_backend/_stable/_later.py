@@ -41,8 +41,9 @@ class Later:
         """Finds the Python functions that gave `operands`. Subclasses must be switched off."""
         for x in operands:
             if isinstance(x, Tensor):
-                if isinstance(x.grad_fn, BackwardCFunction):
-                    self._follow_node(x.grad_fn)
+                node = x.grad_fn
+                if isinstance(node, BackwardCFunction):
+                    self._follow_node(node)
             elif type(x) in (list, tuple):
                 self.follow(x)  # type: ignore[arg-type]
 

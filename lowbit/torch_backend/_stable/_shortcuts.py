@@ -27,8 +27,10 @@ from lowbit.stable._ops import ADD, MATMUL, MULTIPLY
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Args
 from lowbit.torch_backend._kernels import threads
-from lowbit.torch_backend._stable._storage import Layout, Stored, from_number, keep_layout, wrap
-from lowbit.torch_backend._stable_kernels import DTYPES, prepared
+from lowbit.torch_backend._stable._conversions import StabilizingMode
+from lowbit.torch_backend._stable._functions import is_big_int
+from lowbit.torch_backend._stable._storage import Layout, Stored, from_number, keep_layout
+from lowbit.torch_backend._stable_kernels import DTYPES, dense_strides, is_contiguous, prepared
 from lowbit.torch_backend._state import PLAIN_TYPES
 from lowbit.torch_backend._tensors import TENSORS
 
@@ -41,16 +43,8 @@ OPERATIONS = {
 """Each with the ranks that it insists on."""
 
 _SCALARS = (float, int)
-_OPERANDS = (*PLAIN_TYPES, *_SCALARS)
+_OPERANDS = (*PLAIN_TYPES, float)
 _default_dtype = torch.get_default_dtype
-
-
-def _dense_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
-def _is_contiguous(shape: Shape, strides: Shape) -> bool:
-    return all(n == 1 or a == b for n, a, b in zip(shape, strides, _dense_strides(shape)))
 
 
 @functools.lru_cache(maxsize=256)
@@ -74,11 +68,11 @@ def _prepared(
     else:
         shape = tuple(a if len(a) >= len(b) else b)
         repeats = all(tuple(own) == shape[len(shape) - len(own) :] for own in (a, b))
-        if not (repeats and _is_contiguous(a, a_strides) and _is_contiguous(b, b_strides)):
+        if not (repeats and is_contiguous(a, a_strides) and is_contiguous(b, b_strides)):
             return None
         sizes = tuple(map(math.prod, (shape, a, b)))
     run, _, *makers = prepared(operation, dtype, shape, sizes)
-    return run, (dtype, shape, _dense_strides(shape)), *makers
+    return run, (dtype, shape, dense_strides(shape)), *makers
 
 
 @functools.lru_cache(maxsize=256)
@@ -145,12 +139,18 @@ def is_for_plain_leaf() -> bool:
 
 
 def _transposed(x: Stored) -> Stored | None:
-    m = x._mantissa
-    if m.dtype not in DTYPES or x._negated or type(m) is not Tensor:
+    m, dtype = x._mantissa, x._mantissa.dtype
+    if dtype not in DTYPES or x._negated or type(m) is not Tensor or not m.is_cpu:
         return None
     if _internals.dispatch_mode_count() or torch.is_inference_mode_enabled():
         return None
-    made = wrap(m.t(), x._exponent.t())
+    m = m.t()
+    shape, strides = m.shape, m.stride()
+    made = _internals.make_wrapper(
+        Stored._concrete, shape, strides, m.storage_offset(), None, dtype
+    )
+    made._mantissa, made._exponent = m, x._exponent.t()
+    made._known_layout = m, (dtype, shape, strides)
     made._stable_dims = x._stable_dims
     return made
 
@@ -180,35 +180,21 @@ def _needs_autograd(operation: int, a: object, b: object) -> bool:
     )
 
 
-_SIMPLE = {Tensor.add: ADD, Tensor.mul: MULTIPLY, Tensor.matmul: MATMUL}
-_SIMPLE |= {Tensor.__add__: ADD, Tensor.__mul__: MULTIPLY, Tensor.__matmul__: MATMUL}
-_SIMPLE |= {torch.add: ADD, torch.mul: MULTIPLY, torch.matmul: MATMUL}
-
-
-def simply(func: Callable[..., Any], args: Args) -> Tensor | None:
-    """A sum or product of an STensor and a tensor, which needs no help on its way to autograd.
-
-    Subclasses must be switched off.
-    """
-    operation, stensor = _SIMPLE.get(func), Stored._concrete
-    if operation is None or len(args) != 2 or _internals.dispatch_mode_count():
-        return None
-    a, b = args
-    if type(a) is not stensor:
-        if type(b) is not stensor or type(a) not in PLAIN_TYPES:
-            return None
-    elif type(b) is not stensor and type(b) not in PLAIN_TYPES:
-        return None
-    if _needs_autograd(operation, a, b) or _internals.function_mode_is_on():
-        return func(a, b)
-    made = shortcut(operation, a, b)
-    return func(a, b) if made is None else made
+def _simply(operation: int, method: Callable[..., Tensor], a: Any, b: Any, flip: bool) -> Tensor:
+    """``method(a, b)`` of floats that need no help on their way to autograd."""
+    if not _needs_autograd(operation, a, b):
+        made = shortcut(operation, b, a) if flip else shortcut(operation, a, b)
+        if made is not None:
+            return made
+    with _internals.no_torch_function():
+        return method(a, b)
 
 
 def operator(operation: int | None, name: str) -> Callable[[Tensor, object], Tensor]:
     """Tensor's method of this name.
 
-    With an `operation` it goes past the dispatcher when nothing there has a part to play.
+    With an `operation` it goes past all that has no part to play: `__torch_function__`, the mode of
+    `stabilize`, and if no gradient is wanted the dispatcher too.
     """
     inherited, reflected = getattr(Tensor, name), name.startswith("__r")
 
@@ -223,16 +209,19 @@ def operator(operation: int | None, name: str) -> Callable[[Tensor, object], Ten
     if operation is None:
         return the_long_way
 
-    def method(self: Tensor, other: object) -> Tensor:
+    def method(self: Tensor, other: Any) -> Tensor:
         kind = type(other)
-        if (kind is type(self) or kind in _OPERANDS) and not _internals.function_mode_is_on():
-            if not _needs_autograd(operation, self, other):
-                made = shortcut(operation, *(other, self) if reflected else (self, other))
-                if made is not None:
-                    return made
-            elif kind is not int and not _internals.dispatch_mode_count():
-                with _internals.no_subclass_function():
-                    return inherited(self, other)
-        return the_long_way(self, other)
+        if not (kind is type(self) or kind in _OPERANDS or (kind is int and not is_big_int(other))):
+            return the_long_way(self, other)
+        if _internals.dispatch_mode_count():
+            return inherited(self, other)
+        if not _internals.function_mode_is_on():
+            return _simply(operation, inherited, self, other, reflected)
+        mode = _internals.function_mode_at(0)
+        if _internals.function_mode_count() == 1 and isinstance(mode, StabilizingMode):
+            with _internals.no_torch_function():
+                if mode.lets_pass(self, other):
+                    return _simply(operation, inherited, self, other, reflected)
+        return inherited(self, other)
 
     return method

@@ -18,7 +18,7 @@ from lowbit.stable._errors import refused
 from lowbit.stable._options import Options
 from lowbit.torch_backend import _internals, _state
 from lowbit.torch_backend._internals import Args, Kwargs
-from lowbit.torch_backend._stable import _making, _shortcuts, _sparse
+from lowbit.torch_backend._stable import _making, _sparse
 from lowbit.torch_backend._stable._conversions import StabilizingMode, lifted
 from lowbit.torch_backend._stable._later import Later
 from lowbit.torch_backend._stable._plain import DRAWS, unruled
@@ -152,6 +152,12 @@ class _Lifting(StabilizingMode):
         super().__init__()
         self.options, self.later = options, later
 
+    def lets_pass(self, *operands: object) -> bool:
+        if self.later is None or self.later.hooks() is not None:
+            return False
+        self.later.follow(operands)
+        return True
+
     def __torch_function__(
         self, func: Function, types: object, args: Args = (), kwargs: Kwargs | None = None
     ) -> object:
@@ -169,12 +175,6 @@ class _Lifting(StabilizingMode):
         hooks = self.later.hooks()
         with _internals.no_subclass_function():
             self.later.follow((*args, *kwargs.values()) if kwargs else args)
-            if (
-                hooks is None
-                and not kwargs
-                and (found := _shortcuts.simply(func, args)) is not None
-            ):
-                return found
             is_sparse = any(map(_sparse.is_sparse, args)) and _role(func) in ("pure", "update")
         run = functools.partial(_lifted_call, func)
         if is_sparse:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import contextvars
+import importlib
 import inspect
+import secrets
 from typing import Any, Callable
 
 import torch
@@ -45,6 +47,9 @@ def register(op: object, rule: Callable[..., object]) -> bool:
     if any(form in _shortcuts.OPERATIONS for form in reached):
         raise ValueError(f"{reached[0]} is what rules are made of, so its own cannot be replaced")
     RULES.update(dict.fromkeys(reached, rule))
+    if reached:  # torch's cache of compiled graphs would serve those made with an earlier rule.
+        config = importlib.import_module("torch.compiler.config")
+        config.cache_key_tag += secrets.token_hex(4)  # type: ignore[attr-defined]
     return bool(forms)
 
 
