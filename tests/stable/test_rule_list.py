@@ -45,7 +45,10 @@ Every `jax.numpy` function that is made of these has a rule.
 
 # The rules with axes or options, which are not in the table: real and complex, then real only.
 CALLED_DIRECTLY = {
-    "contractions": ("convolution einsum kron matmul matrix_power tensordot trace", ""),
+    "contractions": (
+        "convolution einsum fft kron matmul matrix_exp matrix_power sparse_matmul tensordot trace",
+        "avg_pool",
+    ),
     "elimination": ("det inv lu slogdet solve solve_triangular", ""),
     "factorisations": ("cholesky eig eigh qr svd", ""),
     "indexing": (

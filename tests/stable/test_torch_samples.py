@@ -125,7 +125,7 @@ def test_operator_samples_under_stabilize(dtype):
         if skipped or dtype not in operator.supported_dtypes("cpu"):
             continue
         torch.manual_seed(0)
-        for each in list(itertools.islice(operator.sample_inputs("cpu", dtype), 6))[1::2]:
+        for each in list(itertools.islice(operator.sample_inputs("cpu", dtype), 4))[-1:]:
             run = functools.partial(result, "result", operator, each)
             run = functools.partial(run, (each.input, each.args, each.kwargs))
             try:

@@ -25,8 +25,9 @@ Function = Callable[..., Any]
 LITERALS = "tensor as_tensor asarray new_tensor full scalar_tensor linspace arange range normal"
 # What they make depends on no integer's value, or takes it for a size.
 _NOT_ARITHMETIC = str.split(
-    "rand empty zeros ones eye window freq bernoulli poisson logspace dequantize from_ sparse_"
+    "rand empty zeros ones eye window freq bernoulli poisson logspace dequantize from_ sparse_ bincount"
 )
+_VALUES = ("input", "other", "exponent", "min", "max")
 
 
 @_internals.mark_constant
@@ -50,7 +51,7 @@ def from_integers(func: Function, args: Args, kwargs: Kwargs, like: Tensor) -> A
         return x
 
     operands = [x if place == condition else exact(x) for place, x in enumerate(args)]
-    options = {name: x if name == "condition" else exact(x) for name, x in kwargs.items()}
+    options = {name: exact(x) if name in _VALUES else x for name, x in kwargs.items()}
     return func(*operands, **options)
 
 
