@@ -232,7 +232,7 @@ class Backend(ABC):
         """Enters a user's scale rule, or gives False if `op` is no operation of this framework."""
         return False
 
-    def _stable_kernel(self, operation: int, a: Parts, b: Parts) -> Parts | None:
+    def _stable_kernel(self, operation: int, a: Parts, b: Parts, /) -> Parts | None:
         """What STensor's operator gives, if the core can run it with nothing between."""
         return None
 

@@ -50,14 +50,15 @@ def _is_pole_of_gamma(xp: Any, x: Array) -> Any:
     return (x <= 0) & (x == xp.round(x))
 
 
+def _is_pole_of_zeta(xp: Any, x: Array, start: Array) -> Any:
+    return (x == 1) | _is_pole_of_gamma(xp, start * 1.0)
+
+
 _POLES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["lgamma", "digamma"], _is_pole_of_gamma),
     "mvlgamma": lambda xp, x: abs(x) < 2.0**60,
     "polygamma": lambda xp, *operands: _is_pole_of_gamma(xp, operands[-1]),
-    **dict.fromkeys(
-        ["zeta", "special_zeta"],
-        lambda xp, *both: (both[0] == 1) | _is_pole_of_gamma(xp, both[-1] * 1.0),
-    ),
+    **dict.fromkeys(["zeta", "special_zeta"], _is_pole_of_zeta),
 }
 
 

@@ -22,8 +22,11 @@ from lowbit.backend import Backend
 from lowbit.rounding import _checks
 from lowbit.torch_backend import _distributed, _gradients, _internals, _kernels, _keys, _state
 from lowbit.torch_backend._signatures import LIBRARY, TAGS, Signature, signatures
+from lowbit.torch_backend._stable_kernels import for_compiled_code
 
 _OPERATORS: dict[str, list[_Operator[Any]]] = {}
+_SHORTCUTS: dict[str, Callable[..., object]] = {"_stable_kernel": for_compiled_code}
+"""Each takes the arguments of an ordinary call straight to the core, and gives None for others."""
 
 
 def register(backend: Backend, op: Op[Plan]) -> None:
@@ -145,6 +148,7 @@ class _Operator(Generic[Plan]):
     def __init__(self, backend: Backend, op: Op[Plan], signature: Signature) -> None:
         self.backend, self.op, self.signature = backend, op, signature
         name, arguments, returns = signature[:3]
+        self.shortcut = _SHORTCUTS.get(name)
         self.pure = _define(name, f"({arguments}) -> {returns}", self.compute, self.fake)
         if op.seen_by == "all":
             torch.library.register_vmap(self.pure, self.batched, lib=LIBRARY)
@@ -162,8 +166,7 @@ class _Operator(Generic[Plan]):
         self.writing(*self.signature.write(call), out)
 
     def compute(self, *arguments: object) -> Any:
-        shortcut = self.signature.shortcut
-        if shortcut is not None and (found := shortcut(*arguments)) is not None:
+        if self.shortcut is not None and (found := self.shortcut(*arguments)) is not None:
             return found
         return self._returned(_kernels.execute(self.backend, self.op, self._real(arguments)))
 

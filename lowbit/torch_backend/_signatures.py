@@ -20,7 +20,6 @@ from lowbit.overflow._warnings import WARN, Wording
 from lowbit.quantization._ops import DEQUANTIZE, FAKE_QUANTIZE, QUANTIZE
 from lowbit.rounding._ops import CONVERT
 from lowbit.stable import _ops as stable
-from lowbit.torch_backend._stable_kernels import for_compiled_code
 
 LIBRARY = torch.library.Library("lowbit", "FRAGMENT")
 TAGS = (torch.Tag.pt2_compliant_tag,)
@@ -35,8 +34,6 @@ class Signature(NamedTuple):
     read: Callable[..., Call[Any]]
     holds: Callable[[Call[Any]], bool] | None = None
     """Whether a call can be spelled so, if some can't."""
-    shortcut: Callable[..., object] | None = None
-    """Takes the arguments of an ordinary call straight to the core. It gives None for others."""
 
 
 def signatures(op: Op[Plan]) -> list[Signature]:
@@ -131,6 +128,5 @@ _SPECIAL: dict[Op[Any], Signature] = {
         "(Tensor, Tensor)",
         lambda c: (c.plan.operation, *stable.operands(c)[0], *stable.operands(c)[1]),
         stable.call_of,
-        shortcut=for_compiled_code,
     ),
 }

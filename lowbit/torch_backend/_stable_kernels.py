@@ -62,7 +62,7 @@ def _elementwise(
     shape = broadcast(a, b)
     expands = [own != shape[len(shape) - len(own) :] for own in (a, b)]
     sizes = [math.prod(shape if expand else own) for own, expand in zip((a, b), expands)]
-    return prepared(operation, dtype, shape, (math.prod(shape), *sizes)), *expands
+    return prepared(operation, dtype, shape, (math.prod(shape), *sizes)), expands[0], expands[1]
 
 
 @functools.lru_cache(maxsize=256)
@@ -70,7 +70,7 @@ def _product(dtype: torch.dtype, a: Shape, b: Shape, strides: Shape) -> Prepared
     return prepared(MATMUL, dtype, (*a[:2], b[2]), (*a, b[2], *strides))
 
 
-def at_once(operation: int, first: Parts, second: Parts) -> Parts | None:
+def at_once(operation: int, first: Parts, second: Parts, /) -> Parts | None:
     (a, a_e), (b, b_e) = first, second
     if _internals.dispatch_mode_count() or not _native.enabled:
         return None

@@ -100,6 +100,7 @@ def test_a_sparse_tensor_takes_no_value_that_it_cannot_hold():
     small = (torch.eye(2) * 1e-30).to_sparse()
     for function in [
         lambda: small @ small,
+        lambda: torch.sparse_csr_tensor([0, 1], [0], [1e-60]),
         lambda: small * 1e-30,
         lambda: small.clone().mul_(1e-30),
         lambda: (small * 1e28) ** 50,

@@ -47,6 +47,7 @@ MADE = {
     "full": (lambda n: torch.full((2,), fill_value=TINY), [TINY, TINY]),
     "full_like": (lambda n: torch.full_like(n, TINY, dtype=torch.float32), [TINY, TINY]),
     "new_tensor": (lambda n: n.float().new_tensor([1, TINY]), [1, TINY]),
+    "new": (lambda n: n.float().new([1, TINY]), [1, TINY]),
     "fill_": (lambda n: torch.empty(2).fill_(TINY), [TINY, TINY]),
     "numpy": (lambda n: torch.as_tensor(np.array([1, TINY]), dtype=torch.float32), [1, TINY]),
     "from_numpy": (lambda n: torch.from_numpy(np.array([1, TINY])).float(), [1, TINY]),
@@ -250,6 +251,14 @@ def test_data_is_the_value_under_the_compiler(fullgraph):
 
     found = compiled(stabilize(function, data="value"), fullgraph)(torch.tensor([8.0, 3]))
     assert found.tolist() == [0, -5]
+
+
+@pytest.mark.parametrize("make", [torch.clone, stensor])
+def test_the_compiler_leaves_the_mantissas_to_python(make):
+    x = make(torch.tensor([8.0, 3]))
+    assert compiled(stabilize(centred, data="mantissa"), fullgraph=False)(x).tolist() == [7.5, 2.5]
+    assert compiled(stabilize(centred, data="value"))(x).tolist() == [0, -5]
+    assert compiled(lambda s: s.scale + 1, fullgraph=False)(stensor(x)).tolist() == [5]
 
 
 def test_writes_to_data_land():

@@ -94,8 +94,8 @@ def lu(a: Number) -> tuple[Number, Any, Any]:
         floats, pivots, order = backend._lu(floats)
         factors = from_plain(backend, floats)
         scaled = _times_two_to(factors, down * upper).astype(own)
-        indices = (a.xp.astype(each, a.arange(0).dtype) for each in (pivots, order))
-        return holds & _is_tame(factors), (scaled, *indices)
+        pivots, order = (a.xp.astype(each, a.arange(0).dtype) for each in (pivots, order))
+        return holds & _is_tame(factors), (scaled, pivots, order)
 
     return _first_that_holds(attempt, lambda: _exact_lu(a, _block(a)), a)
 

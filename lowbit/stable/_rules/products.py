@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from lowbit._typing import Array
+from lowbit._typing import FullArray
 from lowbit.stable._numbers import Complex, Number, Real, components, number, where
 
 
@@ -57,7 +57,7 @@ def _count(length: int, window: Window) -> int:
     return max(0, (extent - (window.size - 1) * window.dilation - 1) // window.stride + 1)
 
 
-def _read(x: Number, axis: int, places: Array, spacing: int = 1, padded: bool = True) -> Number:
+def _read(x: Number, axis: int, places: FullArray, spacing: int = 1, padded: bool = True) -> Number:
     """The elements at `places` along `axis`, with zeros between them and beyond its ends."""
     length, index = x.shape[axis], places if spacing == 1 else places // spacing
     x = x[(slice(None),) * axis + (index.clip(0, length - 1),)]

@@ -76,8 +76,8 @@ class _Lift(_Conversion):
     def forward(x: Tensor, shift: Tensor | None) -> Stored:
         if _internals.is_legacy_batched(x):
             raise TypeError(
-                "vectorize=True and is_grads_batched=True cannot pass from plain results back to "
-                "STensors: leave out to_array() until afterwards, or use torch.func.jacrev"
+                "vectorize=True and is_grads_batched=True cannot make STensors of plain gradients "
+                "or tangents: pass vectorize=False, or use torch.func.jacrev"
             )
         if shift is None:
             return _storage.converted(x.detach(), x.dtype)

@@ -93,7 +93,7 @@ def _grad(
 
 def _row_by_row(
     func: Function, outputs: Tensors, inputs: object, batches: Any, kwargs: dict[str, object]
-) -> tuple[Tensor | None, ...]:
+) -> tuple[Any, ...]:
     """torch would use its older vmap here, which takes no subclass."""
     batches = [batches] if isinstance(batches, Tensor) else batches
     count, rows = len(next(x for x in batches if x is not None)), []

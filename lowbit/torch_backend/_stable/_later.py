@@ -58,7 +58,7 @@ class Later:
                 or _internals.node_numberer_of(node)() < self.first_node
             ):
                 continue
-            waiting += [earlier for earlier, _ in node.next_functions]  # type: ignore[attr-defined]
+            waiting += [earlier for earlier, _ in node.next_functions]
             vars(node)["apply"] = functools.partial(_backward, self.enter, weakref.ref(node))
 
     def hooks(self) -> torch.autograd.graph.saved_tensors_hooks | None:

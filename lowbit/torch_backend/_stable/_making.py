@@ -23,9 +23,11 @@ from lowbit.torch_backend._stable._storage import PRECISION, is_float, working
 Function = Callable[..., Any]
 
 LITERALS = "tensor as_tensor asarray new_tensor full scalar_tensor linspace arange range normal"
+SPARSE = [f"sparse_{layout}_tensor" for layout in ("coo", "csr", "csc", "bsr", "bsc", "compressed")]
 # What they make depends on no integer's value, or takes it for a size.
 _NOT_ARITHMETIC = str.split(
-    "rand empty zeros ones eye window freq bernoulli poisson logspace dequantize from_ sparse_ bincount"
+    "rand empty zeros ones eye window freq bernoulli poisson logspace "
+    "dequantize from_ sparse_ bincount"
 )
 _VALUES = ("input", "other", "exponent", "min", "max")
 
@@ -92,6 +94,20 @@ def from_literals(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
         return None
     wide = torch.complex128 if dtype.is_complex else torch.float64
     return lifted(func(*args, **{**kwargs, "dtype": wide}).detach()).to(dtype)
+
+
+def with_exact_values(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
+    """A sparse tensor, which then refuses values that it cannot hold. They follow its indices."""
+    place = 1 if func is torch.sparse_coo_tensor else 2
+    given = args[place] if len(args) > place else kwargs.get("values")
+    if isinstance(given, Tensor) or given is None:
+        return None
+    values = from_literals(torch.tensor, (given,), {"dtype": kwargs.get("dtype")})
+    if values is None:
+        return None
+    if len(args) > place:
+        return func(*args[:place], values, *args[place + 1 :], **kwargs)
+    return func(*args, **{**kwargs, "values": values})
 
 
 def logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Any) -> Tensor:

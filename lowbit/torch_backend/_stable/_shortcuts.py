@@ -71,8 +71,8 @@ def _prepared(
         if not (repeats and is_contiguous(a, a_strides) and is_contiguous(b, b_strides)):
             return None
         sizes = tuple(map(math.prod, (shape, a, b)))
-    run, _, *makers = prepared(operation, dtype, shape, sizes)
-    return run, (dtype, shape, dense_strides(shape)), *makers
+    run, _, make_mantissas, make_exponents = prepared(operation, dtype, shape, sizes)
+    return run, (dtype, shape, dense_strides(shape)), make_mantissas, make_exponents
 
 
 @functools.lru_cache(maxsize=256)

@@ -26,6 +26,8 @@ from lowbit.torch_backend._stable._storage import PRECISION, Stored, Value, floa
 
 Function = Callable[..., Any]
 
+_NO_MANTISSAS = 'torch.compile takes .data for the values, so it cannot trace data="mantissa"'
+
 # A plain tensor from outside the function may be written to, directly or through a view, and its
 # attributes may be asked for. These calls must get the tensor itself, and not a copy.
 _NEED_THE_ORIGINAL = (
@@ -48,7 +50,7 @@ _ROLES = {
     **dict.fromkeys(_CHANGE_THE_FIRST.split(), "change"),
     **dict.fromkeys(_UPDATE_THE_FIRST.split(), "update"),
     **dict.fromkeys(["batch_norm", "instance_norm"], "statistics"),
-    **dict.fromkeys([*_making.LITERALS.split(), "logspace"], "literals"),
+    **dict.fromkeys([*_making.LITERALS.split(), *_making.SPARSE, "logspace", "new"], "literals"),
     "__setitem__": "assign",
     "__set__": "attribute",
 }
@@ -58,6 +60,11 @@ _ROLES = {
 def _role(func: object) -> str:
     name = getattr(func, "__name__", "")
     return _ROLES.get(name, "update" if name.endswith("_") and not name.endswith("__") else "pure")
+
+
+@_internals.mark_constant
+def _is_sparse_factory(func: object) -> bool:
+    return getattr(func, "__name__", "") in _making.SPARSE
 
 
 def _all_lifted(nest: Any) -> Any:
@@ -88,6 +95,11 @@ def _set_attribute(func: Any, x: Tensor, value: object) -> object:
 
 def _made(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
     """From Python's numbers, if they call for an STensor."""
+    if func is Tensor.new:  # It also takes sizes, and tensors.
+        is_list = len(args) == 2 and type(args[1]) is list
+        return _making.from_literals(Tensor.new_tensor, args, kwargs) if is_list else None
+    if _is_sparse_factory(func):
+        return _making.with_exact_values(func, args, kwargs)
     if func is not torch.logspace:
         return _making.from_literals(func, args, kwargs)
     dtype = func(*args, **kwargs).dtype
@@ -214,13 +226,17 @@ def _write_back(original: Tensor, written: Tensor, counted: bool) -> None:
         ) from None
 
 
-def _differs(original: Tensor, copy: Tensor) -> bool:
+def _differs(original: Tensor | None, copy: Tensor) -> bool:
     """A write to `data` counts no version, and so is found by its effect."""
+    if original is None or not _state.is_readable(original) or _state.is_transformed():
+        return False
     with torch.no_grad():
         return bool(((original != copy) & ~(original.isnan() & copy.isnan())).any())
 
 
 def call(fn: Callable[..., Value], options: Options, /, *args: object, **kwargs: object) -> Value:
+    if torch.compiler.is_dynamo_compiling() and options.data == "mantissa":
+        return torch.compiler.disable(call, reason=_NO_MANTISSAS)(fn, options, *args, **kwargs)
     if torch.compiler.is_compiling():  # It cannot tell which arguments were written to.
         args, kwargs = _all_lifted((args, kwargs))
         with _Lifting(options, None):
@@ -241,9 +257,6 @@ def call(fn: Callable[..., Value], options: Options, /, *args: object, **kwargs:
     result = _enter(options, fn, *map(given, args), **{k: given(x) for k, x in kwargs.items()})
     for original, copy, version, before in copies.values():
         counted = _internals.write_count(copy) != version
-        comparable = (
-            before is not None and _state.is_readable(before) and not _state.is_transformed()
-        )
-        if copy.shape == original.shape and (counted or (comparable and _differs(before, copy))):
+        if copy.shape == original.shape and (counted or _differs(before, copy)):
             _write_back(original, copy, counted)
     return _all_lifted(result)

@@ -8,7 +8,6 @@ finds its rule. As autograd lies between the two, the backward pass runs on thos
 from __future__ import annotations
 
 import copy
-import functools
 from typing import Any, Callable
 
 import numpy as np
@@ -36,6 +35,10 @@ from lowbit.torch_backend._stable._storage import Stored, fitted, to_number, to_
 from lowbit.torch_backend._state import is_readable
 
 Bits = tuple[bool, bool]  # Whether it is the lazy conjugate, and the lazy negative, of its parts.
+_UNTRACEABLE = (
+    "torch.compile cannot trace an STensor's data, scale or exponent: read them outside the "
+    "compiled function, or use torch.frexp"
+)
 _COERCION = "__coerce_same_metadata_as_tangent__"
 _OWN_ATTRIBUTES = {"_stable_dims", "_copied_from_a_slice", "_negated", "_known_layout"}
 _OWN_ATTRIBUTES |= {"_mantissa", "_exponent"}
@@ -55,13 +58,12 @@ def _as_stensor_gradient(gradient: Tensor, bits: Bits, kind: type | None = None)
     return _storage.as_stensor(gradient) if kind is STensor and not any(bits) else None
 
 
-def _by_the_options(read: Callable[[Stored], Tensor]) -> property:
-    @functools.wraps(read)
-    def getter(self: Stored) -> Tensor:
-        with _options.applied(options_in_force()):
-            return read(self)
-
-    return property(getter)
+def _read_part(x: Stored, name: str) -> Tensor:
+    """`data`, `scale` or `exponent`, which depend on the values and so cannot be traced."""
+    if torch.compiler.is_dynamo_compiling():
+        return torch.compiler.disable(_read_part, reason=_UNTRACEABLE)(x, name)
+    with _options.applied(options_in_force()), _internals.no_torch_function():
+        return vars(_api.STensor)[name].fget(x)
 
 
 class STensor(Stored):
@@ -175,28 +177,25 @@ class STensor(Stored):
     @unobserved
     def _shown_exponent(self) -> Tensor:
         if torch.compiler.is_compiling():
-            raise RuntimeError(
-                "torch.compile cannot trace an STensor's data, scale or exponent: read them "
-                "outside the compiled function, or use torch.frexp"
-            )
+            raise RuntimeError(_UNTRACEABLE)
         return super()._shown_exponent()
 
     @unobserved
     def _shown_data(self) -> Tensor:
         return ToPlain.apply(lift(self.detach(), -self._shown_exponent(), ()), self.dtype)
 
-    @property
-    def data(self) -> Tensor:
-        """The mantissas, unless `stabilize` was told otherwise. For the values see `detach`."""
-        options = options_in_force()
-        if options is not None and options.data == "value":
-            return self.detach() if torch.compiler.is_compiling() else self._value()
-        with _options.applied(options):
-            return super().data
-
     @unobserved
     def _value(self) -> Tensor:
         return Tensor.data.__get__(self)  # type: ignore[attr-defined]
+
+    @property
+    def data(self) -> Tensor:
+        """The mantissas, unless `stabilize` was told otherwise. For the values see `detach`."""
+        if torch.compiler.is_dynamo_compiling():
+            options = options_in_force()
+            if options is not None and options.data == "value":
+                return self.detach()
+        return _read_part(self, "data")
 
     @data.setter
     @unobserved
@@ -214,8 +213,10 @@ class STensor(Stored):
         self._mantissa, self._exponent = new._mantissa, new._exponent
         self._stable_dims, self._negated = value._stable_dims, False
 
-    scale = _by_the_options(unobserved(vars(_api.STensor)["scale"].fget))
-    exponent = _by_the_options(vars(_api.STensor)["exponent"].fget)
+    scale = property(lambda self: _read_part(self, "scale"), doc=_api.STensor.scale.__doc__)
+    exponent = property(
+        lambda self: _read_part(self, "exponent"), doc=_api.STensor.exponent.__doc__
+    )
     __str__ = unobserved(_api.STensor.__str__)
     __repr__ = unobserved(_api.STensor.__repr__)  # type: ignore[assignment]
 

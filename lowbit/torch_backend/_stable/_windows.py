@@ -53,8 +53,8 @@ def _pooling(
     if "adaptive" in name_of(operator):
         spans = [_adaptive_spans(x, *sizes) for sizes in zip(lengths, counts)]
     else:
-        defaults = [], [], [0], False, True, None
-        size, stride, padding, _, pads, override = (*settings, *defaults[len(settings) :])
+        defaults: list[Any] = [[], [], [0], False, True, None]
+        size, stride, padding, _, pads, override = [*settings, *defaults[len(settings) :]]
         slides = zip(*(per_axis(values, rank) for values in (size, stride or size, padding)))
         spans = [_sliding_spans(x, *sizes, pads) for sizes in zip(lengths, counts, slides)]
     divisors = (s.divisors.view(-1, *(1,) * (rank - 1 - axis)) for axis, s in enumerate(spans))
