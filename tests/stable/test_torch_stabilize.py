@@ -258,7 +258,8 @@ def test_the_compiler_leaves_the_mantissas_to_python(make):
     x = make(torch.tensor([8.0, 3]))
     assert compiled(stabilize(centred, data="mantissa"), fullgraph=False)(x).tolist() == [7.5, 2.5]
     assert compiled(stabilize(centred, data="value"))(x).tolist() == [0, -5]
-    assert compiled(lambda s: s.scale + 1, fullgraph=False)(stensor(x)).tolist() == [5]
+    with pytest.raises(RuntimeError, match="cannot trace an STensor's data, scale"):
+        compiled(lambda s: s.scale + 1)(stensor(x))
 
 
 def test_writes_to_data_land():
