@@ -132,7 +132,7 @@ class ConversionPlan:
         if engine == "vllm":
             if problem := _vllm.obstacle(model, scheme, chosen):
                 raise CheckpointError(f"nothing was written, as vLLM can't load it: {problem}")
-            return _vllm.doubts(model, scheme)
+            return []
         problem = _compressed.obstacle(model, scheme, chosen)
         if engine is not None and model.source.stem != "model":
             problem = f"transformers looks for model{SUFFIX} or its index: rename the source's"

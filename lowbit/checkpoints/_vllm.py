@@ -23,7 +23,8 @@ from lowbit.quantization import Scheme
 KNOWN_TYPES = (
     *("llama", "mistral", "qwen2", "qwen3", "gemma", "gemma2", "gemma3_text", "phi3", "olmo2"),
     *("granite", "smollm3", "cohere", "starcoder2", "stablelm", "mixtral", "qwen2_moe"),
-    *("qwen3_moe", "olmoe", "deepseek_v2", "deepseek_v3"),
+    *("qwen3_moe", "olmoe", "deepseek_v2", "deepseek_v3", "opt", "cohere2", "glm4", "glm4_moe"),
+    *("exaone4", "nemotron", "apertus", "solar", "minimax_m2", "phimoe"),
 )
 _UNKNOWN_TO_IT = ("t5", "mt5", "bart", "distilbert", "mpnet")
 _JOINED = {"q_proj": "qkv_proj", "gate_proj": "gate_up_proj", "w1": "gate_up_proj"}
@@ -42,6 +43,11 @@ def obstacle(model: Model, scheme: Scheme | None, chosen: Sequence[Weight]) -> s
         return "not all its versions have mxfp6 (0.30 doesn't): choose mxfp8, mxfp4 or nvfp4"
     if _compressed.has_conv1d(model):
         return f"it transposes {kinds[0]}'s Conv1D weights without their scales: choose a dtype"
+    if kinds[0] not in KNOWN_TYPES:
+        return (
+            f"it is not known to load a quantized {kinds[0]} model, in which it may join other "
+            "layers, or need some wide: leave --engine out to write the same tensors unchecked"
+        )
     odd = [each for each in chosen if not _compressed.is_layer(each)]
     if odd := odd or [each for each in chosen if _selection.named_role(each.name)]:
         return (
@@ -60,16 +66,6 @@ def obstacle(model: Model, scheme: Scheme | None, chosen: Sequence[Weight]) -> s
             f"{some(ragged)} are not: choose fp8_row"
         )
     return None
-
-
-def doubts(model: Model, scheme: Scheme | None) -> list[str]:
-    kind = _configs.model_types(model.config)[0]
-    if scheme is None or kind in KNOWN_TYPES:
-        return []
-    return [
-        f"vLLM is not known to load a quantized {kind} model correctly: it may join other layers, "
-        "or need some of them wide, so compare its outputs with the source's"
-    ]
 
 
 def _ragged_parts(model: Model, chosen: Sequence[Weight]) -> list[str]:

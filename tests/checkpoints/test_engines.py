@@ -112,6 +112,7 @@ def test_joined_layers_must_be_whole_blocks(rows, tmp_path):
     ("engine", "kind", "to", "dest", "message"),
     [
         ("vllm", "gpt2", "fp8_row", "out", "Conv1D"),
+        ("vllm", "unheard_of", "fp8_row", "out", "not known to load a quantized unheard_of"),
         ("vllm", "t5", "bf16", "out", "no t5 model"),
         ("vllm", "llama", "fp8", "out.safetensors", "no config.json"),
         ("transformers", "llama", "bf16", "out.safetensors", "no config.json"),
@@ -125,11 +126,6 @@ def test_an_engine_makes_an_obstacle_an_error(engine, kind, to, dest, message, t
         convert(source, tmp_path / dest, to, engine=engine, progress=pytest.fail)
     assert list(tmp_path.iterdir()) == [source]
     assert convert(source, tmp_path / dest, to).written
-
-
-def test_vllm_on_a_type_that_is_not_known_is_a_warning(tmp_path):
-    source = source_of("dense", tmp_path, model_type="unheard_of")
-    assert "vLLM is not known" in convert(source, tmp_path / "out", "fp8", engine="vllm").notes[0]
 
 
 @pytest.mark.usefixtures("slabs")
