@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from lowbit._arguments import kind_of
-from lowbit.checkpoints import _claims, _configs, _declared, _files, _foreign, _source
+from lowbit.checkpoints import _claims, _configs, _declared, _files, _foreign, _keys, _source
 from lowbit.checkpoints._errors import CheckpointError, some
 from lowbit.checkpoints._layouts import split
 from lowbit.checkpoints._packed import as_stored
@@ -42,6 +42,8 @@ class Model:
         _declared.check_comfy_formats(self.stored.values(), self.metadata, self.name)
         with self._named_in_errors():
             _foreign.refuse_known(self.stored, self.config)
+        for what, config in configs.items():
+            _keys.check(config, what, has_codes)
         index = _configs.index_metadata(self.source.rest_of_index)
         self.declared = _declared.declared(configs, self.config, index)
         with self._named_in_errors():
@@ -79,7 +81,8 @@ class Model:
                         f"{name} is in both {same[0].path} and {same[1].path}, and no index says "
                         "which counts: list it under one of them in the index's weight_map"
                     )
-                replaced |= {(split(name)[0], each.path) for each in same if each.path != path}
+                old = (each for each in same if each.path != path and _claims.is_codes(each))
+                replaced |= {(split(name)[0], each.path) for each in old}
                 same[:] = [each for each in same if each.path == path]
 
         def is_current(tensor: Stored) -> bool:

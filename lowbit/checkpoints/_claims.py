@@ -13,6 +13,8 @@ import math
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+import numpy as np
+
 from lowbit._conversion import FLOAT_DTYPES
 from lowbit.checkpoints import _layouts
 from lowbit.checkpoints._declared import COMFY_MARKER, Declared
@@ -37,7 +39,7 @@ _NORM = re.compile(r"norm|(?<![a-z])ln", re.I)  # Flux and others call a norm's 
 _ORDINARY = re.compile(r"logit_scale|layer_scale|scale_shift_table")
 # All else that the module of a quantized weight may hold. tid2eid is a router's table.
 _BESIDE_A_WEIGHT = re.compile(r"(\w*_)?bias(_\w*)?|_extra_state|tid2eid")
-_DUMMY = re.compile(r"(.*weight)_scale(?:_inv)?|(.*\.|)scale_weight", re.DOTALL)
+_DUMMY = re.compile(r"(.*weight)_scale(?:_inv|_2)?|(.*\.|)scale_weight", re.DOTALL)
 
 
 def find_weights(
@@ -54,7 +56,7 @@ def find_weights(
         if weight.name != weight.stored.name and weight.name in tensors:
             raise CheckpointError(f"both {weight.name} and {weight.stored.name} hold one weight")
 
-    layers = {split(name)[0] for name in (*scaled, *_claim_dummies(free))}
+    layers = {split(name)[0] for name in (*scaled, *_claim_dummies(free, declared))}
     for_activations = _activation_scales(free, tensors, layers, declared)
     markers = [name for name in free if split(name)[1] in ("scaled_fp8", COMFY_MARKER)]
     for name in (*for_activations, *markers):
@@ -86,22 +88,33 @@ def _claim_redundant(weight: Weight, free: dict[str, Stored]) -> None:
         del free[shape.name]
 
 
-def _claim_dummies(free: dict[str, Stored]) -> list[str]:
-    """Some tools give a layer that they leave wide a scale of 1. Any other may or may not apply."""
-    dummies = []
+def _claim_dummies(free: dict[str, Stored], declared: Declared) -> list[str]:
+    """Some tools give a scale to a layer that they leave wide. Gives those weights' names."""
+    weights = []
     for match in filter(None, map(_DUMMY.fullmatch, list(free))):
-        scale, weight = free[match[0]], free.get(match[1] or f"{match[2]}weight")
+        name = match[1] or f"{match[2]}weight"
+        # Stacked experts are a parameter such as down_proj, with a down_proj_weight_scale.
+        name = name if name in free else name.removesuffix("_weight")
+        scale, weight = free[match[0]], free.get(name)
         if weight is None or weight.dtype not in FLOAT_DTYPES:
             continue
-        one = 127 if scale.dtype == "uint8" else 1
-        is_readable = scale.dtype == "uint8" or (scale.fmt is not None and scale.fmt.bits >= 8)
-        if not is_readable or not (scale.read() == one).all():
+        if not _is_idle(scale, split(weight.name)[0][:-1] in declared.wide_layers):
             raise CheckpointError(
                 f"{weight} is not quantized, and {scale.name} is not 1, which is no layout that "
                 "lowbit reads: tools differ on whether it applies. If it doesn't, remove it"
             )
-        dummies.append(free.pop(scale.name).name)
-    return dummies
+        del free[scale.name]
+        _claim_redundant(Weight(weight.name, weight), free)
+        weights.append(weight.name)
+    return weights
+
+
+def _is_idle(scale: Stored, is_layer_ignored: bool) -> bool:
+    """Whether it is 1, or a number in a layer that the config tells loaders not to scale."""
+    if scale.dtype != "uint8" and (scale.fmt is None or scale.fmt.bits < 8):
+        return False
+    values, one = scale.read(), 127 if scale.dtype == "uint8" else 1
+    return bool((np.isfinite(values) if is_layer_ignored else values == one).all())
 
 
 def _activation_scales(

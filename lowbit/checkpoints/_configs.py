@@ -7,18 +7,19 @@ import re
 from collections.abc import Container, Mapping
 
 from lowbit.checkpoints._files import JsonObject
+from lowbit.checkpoints._keys import OPTIONS
 
 # Under this key of a file's metadata, a quantized file with no config.json beside it has
 # {"version": 1, "quantization_config": ...}. Files in the wild hold it: a change is a new version.
 OWN_KEY = "lowbit"
 OWN_VERSION = 1
 CONFIG_KEYS = ("quantization_config", "compression_config")
-_STALE_IN_CONFIG = (*CONFIG_KEYS, "quantization", "expert_dtype")
+_STALE_IN_CONFIG = (*CONFIG_KEYS, *OPTIONS, "expert_dtype")
 # Metadata that describes the old bytes. Keys that start with ss_ tell how a model was trained.
 _STALE_METADATA = re.compile(
     r"(?!ss_)(.*[._-])?(quant\w*|compress\w*|(mx|nv)?fp[468]\w*|precision|dtype)([._-].*)?"
     rf"|{OWN_KEY}|modelspec\.hash_sha256|sshs_\w+_hash|save_format|scale_fmt|weight_block_size"
-    r"|swap_weight_nibbles|checkpoint_weight_scale_layout|group_size",
+    rf"|{'|'.join(OPTIONS)}|group_size",
     re.I,
 )
 
@@ -49,7 +50,7 @@ def new_config(
         return {
             key: dtype if dtype and key in ("dtype", "torch_dtype") and value else value
             for key, value in part.items()
-            if key not in _STALE_IN_CONFIG
+            if not _is_stale_in_config(key, value)
         }
 
     result: JsonObject = {
@@ -86,3 +87,8 @@ def index_metadata(index: JsonObject) -> JsonObject:
 
 def _is_stale(key: str) -> bool:
     return bool(_STALE_METADATA.fullmatch(key[:200]))
+
+
+def _is_stale_in_config(key: str, value: object) -> bool:
+    """Unless it is an object, "quantization" is a label or a part of the model's design."""
+    return key in _STALE_IN_CONFIG or (key == "quantization" and isinstance(value, dict))

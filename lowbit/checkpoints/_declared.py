@@ -28,6 +28,8 @@ class Declared(NamedTuple):
         ranks: For how many tensor-parallel ranks a fused weight may have been cut up.
         is_own: Whether lowbit wrote it.
         has_mxfp4: Whether they say that some weights are MXFP4.
+        is_pruned: Whether they alone say how many experts each layer has.
+        wide_layers: The names, or patterns, of layers that are not quantized.
     """
 
     model_types: list[str]
@@ -38,6 +40,8 @@ class Declared(NamedTuple):
     ranks: int = 1
     is_own: bool = False
     has_mxfp4: bool = False
+    is_pruned: bool = False
+    wide_layers: frozenset[str] = frozenset()
 
 
 def find_configs(
@@ -57,7 +61,26 @@ def find_configs(
         if key in metadata:
             what = f"the {key} in the metadata of {where}"
             found[what] = _files.parse_json(metadata[key].encode(), what)
+        comfy = _comfy_metadata(metadata, where)
+        if "quant_algo" in comfy or "quant_method" in comfy:
+            found[f"{_COMFY_KEY} in {where}"] = comfy  # SGLang keeps its config under this key.
+        index = _configs.index_metadata(source.rest_of_index)
+        found.update(_loose_options([*parts, metadata, comfy, index], where))
     return {what: _as_object(value, what) for what, value in found.items()}
+
+
+def _loose_options(places: Iterable[Mapping[str, object]], where: str) -> Configs:
+    """Those that stand by themselves, outside a quantization config. Metadata holds only text."""
+    found: Configs = {}
+    for place in places:
+        for key in _keys.OPTIONS.keys() & place.keys():
+            value = {"true": True, "false": False}.get(str(place[key]).lower(), place[key])
+            found[f"the setting {key} = {brief(value)} of {where}"] = {key: value}
+    return found
+
+
+def _comfy_metadata(metadata: Mapping[str, str], where: str) -> JsonObject:
+    return _files.parse_json(metadata.get(_COMFY_KEY, "{}").encode(), f"{_COMFY_KEY} in {where}")
 
 
 def _own_config(metadata: Mapping[str, str], where: str) -> JsonObject | None:
@@ -114,14 +137,13 @@ def check_methods(configs: Configs, where: str) -> None:
 
 def declared(configs: Configs, config: JsonObject, index: JsonObject) -> Declared:
     """`index` is the metadata of the index."""
-    for what, each in configs.items():
-        _keys.check(each, what)
     settings = _settings(configs)
     groups = [group for what, each in settings for group in _groups(each, what)]
     has_cache = any(
         each.get(key) for _, each in settings for key in ("kv_cache_scheme", "kv_cache_quant_algo")
     )
     is_own = any(map(_is_own, configs.values()))
+    lists = (each.get(key) for _, each in settings for key in _keys.WIDE_LAYERS)
     return Declared(
         model_types=_configs.model_types(config),
         is_quantized=bool(configs),
@@ -135,6 +157,8 @@ def declared(configs: Configs, config: JsonObject, index: JsonObject) -> Declare
             for _, each in settings
             for key in ("quant_algo", "store_dtype")
         ),
+        is_pruned=any(each.get(_keys.PRUNED) for _, each in settings),
+        wide_layers=frozenset(str(x) for each in lists if isinstance(each, list) for x in each),
     )
 
 
@@ -172,7 +196,9 @@ def _blocks(settings: JsonObject, what: str) -> tuple[tuple[int, int], ...]:
         blocks.append([sizes.pop(0) or 128] * 2)
     elif _keys.plain(settings.get("quant_algo")) not in (None, "mxfp8"):
         sizes.pop(0)  # It is that of the 4-bit layers, whose shapes show it.
-    blocks += [[1, size] for size in sizes if size not in (None, -1)]
+    # To auto-round, a group of 0 is the whole tensor, and one with two sides is a block.
+    sizes = [size for size in sizes if size not in (None, -1, 0)]
+    blocks += [size if isinstance(size, list) else [1, size] for size in sizes]
     return tuple(sorted({_block(block, what) for block in blocks if block is not None}))
 
 
@@ -202,11 +228,8 @@ def _ranks(config: JsonObject, places: list[JsonObject]) -> int:
 
 def check_comfy_formats(tensors: Iterable[Stored], metadata: Mapping[str, str], where: str) -> None:
     """ComfyUI's block formats have ModelOpt's names, with scales and nibbles in another order."""
-    layers: list[object] = []
-    if _COMFY_KEY in metadata:
-        what = f"{_COMFY_KEY} in {where}"
-        parsed = _files.parse_json(metadata[_COMFY_KEY].encode(), what)
-        layers += _section(parsed, "layers", what).values()
+    what = f"{_COMFY_KEY} in {where}"
+    layers = list(_section(_comfy_metadata(metadata, where), "layers", what).values())
     for marker in (each for each in tensors if each.name.rpartition(".")[2] == COMFY_MARKER):
         text = marker.read_bytes(0, 2**16).tobytes()
         layers.append(_files.parse_json(text, f"{marker.name} in {where}"))

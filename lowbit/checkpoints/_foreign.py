@@ -6,6 +6,7 @@ import re
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from lowbit._conversion import FLOAT_DTYPES
 from lowbit.checkpoints._errors import CheckpointError
 from lowbit.checkpoints._files import JsonObject
 from lowbit.checkpoints._safetensors import Entry
@@ -40,6 +41,8 @@ _FORMATS = (
     _Foreign("int8 (W8A8 or W8A16)", "weight", "weight_scale", ("int8",)),
 )
 _ENDINGS = tuple({each.codes for each in _FORMATS})
+# Beside packed floats, these are never wider than 8 bits.
+_SCALES = ("scale", "scales", "scale_weight", "weight_scale", "weight_scales", "weight_scale_inv")
 _LORA = re.compile(r"(.*?)[._]lora[._](A|B|a|b|down|up|embedding_[AB])(\..*)?", re.DOTALL)
 ADAPTER = "a peft or LoRA adapter, which holds only a change to its base model"
 
@@ -52,9 +55,19 @@ def refuse_known(tensors: Mapping[str, Entry], config: JsonObject) -> None:
                 companion = codes.name.removesuffix(known.codes) + known.companion
                 if companion in tensors and tensors[companion].dtype != "float8_e8m0fnu":
                     raise _refusal(f"{codes} with {companion}", known.name)
+    for codes in filter(_is_integer_matrix, tensors.values()):
+        module = codes.name[: codes.name.rfind(".") + 1]
+        scales = filter(None, (tensors.get(module + leaf) for leaf in _SCALES))
+        if scale := next((each for each in scales if each.dtype in FLOAT_DTYPES), None):
+            raise _refusal(f"{codes} with {scale}", "an integer quantization (int8 or int4)")
     settings = config.get("quantization")
     if isinstance(settings, dict) and "bits" in settings and "quantization_config" in config:
         raise _refusal("by its config, the model", "MLX")
+
+
+def _is_integer_matrix(tensor: Entry) -> bool:
+    is_weight = tensor.name.rpartition(".")[2] in ("weight", "qweight", "weight_packed")
+    return is_weight and "int" in tensor.dtype and len(tensor.shape) > 1
 
 
 def _refusal(what: str, tool: str) -> CheckpointError:

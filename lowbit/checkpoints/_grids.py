@@ -65,7 +65,7 @@ def fp8(declared: Declared, codes: Stored, stored: Stored) -> Scaling:
 def _grid(declared: Declared, codes: Stored, scales: Stored) -> tuple[int, ...]:
     """How many scales lie down a matrix, and across it."""
     shape, stack = codes.shape, codes.shape[:-2]
-    if math.prod(scales.shape) == 1 or (stack and scales.shape == stack):
+    if math.prod(scales.shape) == 1 or (stack and scales.shape in (stack, (*stack, 1))):
         return 1, 1
     if len(shape) > 1 and len(scales.shape) == len(shape) and scales.shape[:-2] == stack:
         return scales.shape[-2:]
@@ -95,6 +95,12 @@ def _fitting(
     }
 
 
+def is_declared_grid(declared: Declared, codes: Stored, scales: Stored) -> bool:
+    if len(codes.shape) != 2:
+        return False
+    return bool(_fitting(declared, codes.shape[0], codes.shape[1], scales.shape))
+
+
 def _block_within_ranks(
     declared: Declared, codes: Stored, scales: Stored
 ) -> tuple[int, int] | None:
@@ -121,6 +127,10 @@ def _block(declared: Declared, codes: Stored, scales: Stored, broadcasts: bool) 
         return fitting.pop()
     if not fitting and scales.dtype in E8M0_SCALES and (height, width) == (grid[0], grid[1] * 32):
         return 1, 32
+    # In [out, blocks, 1] each row has its own scales, so the config need only give their width.
+    of_a_row = _fitting(declared, 1, width, (1, grid[1]))
+    if broadcasts and grid[0] == height and not fitting and len(of_a_row) == 1:
+        return of_a_row.pop()
     if not declared.blocks:
         if (height, width) == tuple(count * _USUAL_SIDE for count in grid):
             return _USUAL_SIDE, _USUAL_SIDE

@@ -25,6 +25,7 @@ METHODS = (
 # These change how bytes are read. With this value, each is for the layouts that name it.
 SWAPPED, TILED = "swap_weight_nibbles", "checkpoint_weight_scale_layout"
 OPTIONS: dict[str, object] = {SWAPPED: True, TILED: "swizzled"}
+PRUNED = "moe_sparsity_config"  # It has each layer's number of experts, where some were removed.
 # A config may hold its settings one level down, under one of these.
 WRAPPERS = ("quantization", "quantization_config")
 
@@ -49,10 +50,11 @@ def _any(*keys: str) -> dict[str, Rule]:
 
 
 # The tensors show which layers are quantized, and dynamic activations leave nothing in a file.
-_WHICH_LAYERS = _any(
-    *("ignore", "ignored_layers", "ignored_modules", "exclude", "exclude_modules", "targets"),
-    *("modules_to_not_convert", "modules_to_convert", "packed_modules_mapping"),
+WIDE_LAYERS = (
+    *("ignore", "ignored_layers", "ignored_modules", "exclude", "exclude_modules"),
+    "modules_to_not_convert",
 )
+_WHICH_LAYERS = _any(*WIDE_LAYERS, "targets", "modules_to_convert", "packed_modules_mapping")
 _ACTIVATIONS = _any(
     *("activation_scheme", "activation_scale_ub", "act_per_tensor", "weight_only"),
     "with_input_scale",
@@ -72,6 +74,22 @@ _MODELOPT: dict[str, Rule] = {
     "quant_algo": _ALGORITHMS,
     "group_size": ANY,
     **dict.fromkeys(["has_zero_point", "pre_quant_scale"], (False,)),
+}
+# auto-round adds its own name for the scheme, and how it tuned the rounding.
+_AUTO_ROUND_SCHEME: dict[str, Rule] = {
+    "bits": (4, 6, 8, 16),
+    "data_type": (*_FP8, "fp", "float", "fp8_sym", "mx_fp", "mx_fp_rceil", "nv_fp"),
+    "sym": (True,),
+    **_any("group_size", "act_bits", "act_data_type", "act_group_size", "act_sym", "act_dynamic"),
+}
+_AUTO_ROUND: dict[str, Rule] = {
+    **_AUTO_ROUND_SCHEME,
+    "extra_config": {"*": _AUTO_ROUND_SCHEME},
+    "packing_format": ("fp8", "auto_round:fp8", "auto_round:fp8_static"),
+    **_any("iters", "lr", "minmax_lr", "nsamples", "seqlen", "batch_size", "amp", "scale_dtype"),
+    **_any("enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input"),
+    **_any("gradient_accumulate_steps", "low_gpu_mem_usage", "block_name_to_quantize"),
+    **_any("static_attention_dtype", "static_kv_dtype"),
 }
 _WEIGHTS: dict[str, Rule] = {
     "type": ("float",),
@@ -100,6 +118,7 @@ _SETTINGS: dict[str, Rule] = {
         *("format", "targets", "ignore", "global_sparsity", "sparsity_structure"),
         "registry_requires_subclass",
     ),
+    PRUNED: {"method": ("prune",), "num_experts": ANY},
     # DeepSeek, and those who follow it.
     "fmt": _FP8,
     "scale_fmt": ("float", "float32", "fp32", "e8m0", "ue8m0"),
@@ -114,6 +133,7 @@ _SETTINGS: dict[str, Rule] = {
     SWAPPED: (False, True),
     TILED: ("linear", "swizzled"),
     "checkpoint_uses_packed_qkv": (False,),
+    **_AUTO_ROUND,
     **_WHICH_LAYERS,
     **_ACTIVATIONS,
     **_FOR_A_LOADER,
@@ -128,11 +148,12 @@ _COMFY_LAYER: dict[str, Rule] = {
 
 
 def check_comfy(layer: JsonObject, what: str) -> None:
-    _check(layer, _COMFY_LAYER, what, "")
+    _check(layer, _COMFY_LAYER, what, "", has_codes=True)
 
 
-def check(config: JsonObject, what: str) -> None:
-    _check(config, _CONFIG, what, "")
+def check(config: JsonObject, what: str, has_codes: bool) -> None:
+    """Known keys describe codes, so in a model that was dequantized they may have any value."""
+    _check(config, _CONFIG, what, "", has_codes)
 
 
 def plain(value: object) -> object:
@@ -140,7 +161,9 @@ def plain(value: object) -> object:
     return value.lower() if isinstance(value, str) else value
 
 
-def _check(section: JsonObject, rules: Mapping[str, Rule], what: str, path: str) -> None:
+def _check(
+    section: JsonObject, rules: Mapping[str, Rule], what: str, path: str, has_codes: bool
+) -> None:
     for key, value in section.items():
         if value in (None, {}, []):
             continue
@@ -151,13 +174,13 @@ def _check(section: JsonObject, rules: Mapping[str, Rule], what: str, path: str)
             )
         rule = rules[key if key in rules else "*"]
         if isinstance(rule, tuple):
-            if plain(value) not in rule:
+            if has_codes and plain(value) not in rule:
                 raise CheckpointError(
                     f"{what} has {path}{key} = {brief(value)}, and lowbit reads only "
                     f"{', '.join(map(repr, rule))}: convert the unquantized model"
                 )
         elif rule is not ANY and isinstance(value, dict):
-            _check(value, rule, what, f"{path}{key}.")
+            _check(value, rule, what, f"{path}{key}.", has_codes)
         # A group may be the name of a preset, with a list of layers.
         elif rule is not ANY and not (rule is _GROUP and isinstance(value, list)):
             raise CheckpointError(f"in {what}, {path}{key} must be an object, got {brief(value)}")

@@ -137,9 +137,9 @@ def _bare_mxfp4(declared: Declared, codes: Stored, scales: Stored) -> Scaling:
     return _packed("mxfp4", E2M1, 32, codes, scales)
 
 
-def _fp8_in_powers_of_two(declared: Declared, codes: Stored, scales: Stored) -> Scaling:
-    """A float that is only called scale may as well be a parameter that the model has learnt."""
-    if scales.dtype not in E8M0_SCALES:
+def _fp8_with_bare_scale(declared: Declared, codes: Stored, scales: Stored) -> Scaling:
+    """Floats that are only called scale may be learnt, unless they are a config's blocks."""
+    if scales.dtype not in E8M0_SCALES and not _grids.is_declared_grid(declared, codes, scales):
         raise unknown(codes, scales)
     return _grids.fp8(declared, codes, scales)
 
@@ -209,10 +209,11 @@ _ANY = frozenset(DTYPES.values())
 _NOT_FLOATS = _ANY.difference(FLOAT_DTYPES)
 _CODES = r"(?:(.*?)(?:\.transposed)?\.)?codes"
 _QTENSOR = ("{module}header", "{module}stored_scales")
+_OF_A_LAYER = ("{name}_scale", "{name}_scale_inv", "{module}scale_{leaf}")
 # Stacked experts are a parameter such as down_proj, with a down_proj_weight_scale.
-_SCALES = ("{name}_scale", "{name}_scale_inv", "{module}scale_{leaf}", "{name}_weight_scale")
+_SCALES = (*_OF_A_LAYER, "{name}_weight_scale", "{name}_weight_scale_inv")
 _MODELOPT = (
-    *((scale, "{name}_scale_2") for scale in _SCALES[:3]),
+    *((scale, "{name}_scale_2") for scale in _OF_A_LAYER),
     ("{name}_weight_scale", "{name}_weight_scale_2"),
 )
 LAYOUTS = (
@@ -235,7 +236,7 @@ LAYOUTS = (
     # MXFP4 under the weight's own name.
     *(Layout(r"(.*)", _PACKED_BITS, (scale,), _bare_mxfp4) for scale in _SCALES),
     # DeepSeek V4.
-    Layout(r"((?:.*\.)?weight)", _FP8, ("{module}scale",), _fp8_in_powers_of_two),
+    Layout(r"((?:.*\.)?weight)", _FP8, ("{module}scale",), _fp8_with_bare_scale),
     Layout(r"((?:.*\.)?weight)", _PACKED_BITS, ("{module}scale",), _bare_mxfp4),
 )
 _BY_DTYPE = {

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Callable
 
-from lowbit.checkpoints import _compressed, _configs, _foreign, _selection, _vllm
+from lowbit.checkpoints import _compressed, _configs, _foreign, _keys, _selection, _vllm
 from lowbit.checkpoints._checkpoint import Model
 from lowbit.checkpoints._errors import CheckpointError, some, tensors_named
 from lowbit.checkpoints._fused import fused_groups
@@ -82,6 +82,11 @@ class ConversionPlan:
                 f"{model.name} is {_foreign.ADAPTER}, and peft can't load it quantized: merge it "
                 "into the base model (peft's merge_and_unload), and convert that"
             )
+        if model.declared.is_pruned and self._has_config:
+            raise CheckpointError(
+                f"only the {_keys.PRUNED} of {model.name} says how many experts each layer has, "
+                "and a new config would lose it: convert the model before it is pruned"
+            )
         if packed := [name for name in model.integer_weights if not skip.matches(name)]:
             raise CheckpointError(
                 f"{some(packed)} looks like a packed weight: it holds integers, and nothing says "
@@ -131,7 +136,7 @@ class ConversionPlan:
             return [] if scheme is None else [f"transformers {cause}; {then}"]
         if engine == "vllm":
             if problem := _vllm.obstacle(model, scheme, chosen):
-                raise CheckpointError(f"nothing was written, as vLLM can't load it: {problem}")
+                raise CheckpointError(f"nothing was written for vLLM, as {problem}")
             return []
         problem = _compressed.obstacle(model, scheme, chosen)
         if engine is not None and model.source.stem != "model":

@@ -21,6 +21,7 @@ MODELOPT_CONFIG = "hf_quant_config.json"
 SUFFIX = ".safetensors"
 INDEX_SUFFIX = ".safetensors.index.json"
 _USUAL_STEMS = ("model", "diffusion_pytorch_model")
+_VARIANTS = ("fp16", "bf16", "fp32", "ema", "non_ema")  # As in model.fp16.safetensors.
 _SHARD = re.compile(r"(.+)-(\d{1,6})-of-(\d{1,6})\.safetensors")
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _PICKLES = (".bin", ".pt", ".pth", ".ckpt", ".pkl")
@@ -67,7 +68,8 @@ class Source(NamedTuple):
 
     def unlisted(self) -> list[str]:
         """The folder's other files of tensors, but for those named as whole copies of the model."""
-        own, copies = set(self.shards), ("consolidated", f"{self.stem}.")
+        own = set(self.shards)
+        copies = ("consolidated", *(f"{self.stem}.{variant}" for variant in _VARIANTS))
 
         def is_empty(name: str) -> bool:
             with contextlib.suppress(CheckpointError):

@@ -36,6 +36,12 @@ ORDINARY = {
     "autofp8": {"quant_method": "fp8", "ignored_layers": ["lm_head"], "kv_cache_scheme": "static"},
     "minimax": {"quant_method": "mxfp8", "fmt": "float8_e4m3fn", "moe_quant_algo": "NVFP4"},
     "auto-round": {"quant_method": "compressed-tensors", "provider": "auto-round"},
+    "auto-round's fp8": {
+        **{"quant_method": "fp8", "bits": 8, "act_bits": 8, "data_type": "fp", "sym": True},
+        **{"group_size": [128, 128], "iters": 0, "packing_format": "fp8"},
+        "extra_config": {"lm_head": {"bits": 16, "data_type": "float"}},
+    },
+    "auto-round, by tensor": {"quant_method": "fp8", "group_size": 0, "act_group_size": 0},
     "fbgemm": {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0},
     "gpt-oss": {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn"]},
     "compressed-tensors": {
@@ -99,6 +105,7 @@ def test_what_tools_write_is_read(tool, saved):
         ({"config_groups": {"g": {"weights": {"symmetric": False}}}}, "symmetric = False"),
         ({"quantized_layers": {"fc": {"swap_weight_nibbles": True}}}, "fc.swap_weight_nibbles"),
         ({"quant_algo": "NVFP4_AWQ"}, "quant_algo = 'NVFP4_AWQ'"),
+        ({"data_type": "int"}, "data_type = 'int'"),
         ({"fmt": "e3m4"}, "fmt = 'e3m4'"),
         ({"scale_fmt": "reciprocal"}, "scale_fmt = 'reciprocal'"),
         ({"swap_weight_nibbles": "false"}, "swap_weight_nibbles = 'false'"),
@@ -179,3 +186,44 @@ def test_an_unknown_key_of_comfyui_is_refused(tmp_path):
     marker = np.frombuffer(b'{"format": "float8_e4m3fn", "convrot": true}', np.uint8)
     with pytest.raises(CheckpointError, match="convrot"):
         Checkpoint(save(tmp_path / "a.safetensors", {**FP8, "fc.comfy_quant": marker}))
+
+
+@pytest.mark.parametrize("place", ["config", "metadata", "index", "sglang"])
+def test_an_option_counts_outside_a_quantization_config(place, tmp_path):
+    swap = {"swap_weight_nibbles": True}
+    source = save_model(tmp_path / "source", NVFP4, swap if place == "config" else {})
+    metadata = {
+        "metadata": {"swap_weight_nibbles": "True"},
+        "sglang": {"_quantization_metadata": json.dumps({**MODELOPT, **swap})},
+    }
+    save(source / "model.safetensors", NVFP4, metadata.get(place))
+    if place == "index":
+        (source / "model.safetensors").rename(source / "a.safetensors")
+        index = {"metadata": swap, "weight_map": dict.fromkeys(NVFP4, "a.safetensors")}
+        (source / "model.safetensors.index.json").write_text(json.dumps(index))
+    convert(source, tmp_path / "out", "nvfp4")
+    for each in (source, tmp_path / "out"):
+        np.testing.assert_allclose(Checkpoint(each)["fc.weight"][0, :2], [1, 6], 1e-6)
+    assert not any(b"nibbles" in path.read_bytes() for path in (tmp_path / "out").iterdir())
+
+
+def test_a_dequantized_model_may_keep_its_integer_config(tmp_path):
+    groups = {"g": {"weights": {"type": "int", "num_bits": 4}}}
+    stale = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    config = {"quantization_config": {**stale, "config_groups": groups}}
+    source = save_model(tmp_path, {"fc.weight": normal(2, 2)}, config)
+    assert_same(Checkpoint(source)["fc.weight"], normal(2, 2))
+
+
+def test_pruned_experts_are_read_and_their_numbers_never_lost(tmp_path):
+    pruned = {"moe_sparsity_config": {"method": "prune", "num_experts": [None, 3]}}
+    source = save_model(tmp_path / "source", FP8, {"quantization_config": pruned})
+    assert (Checkpoint(source)["fc.weight"] == 2).all()
+    with pytest.raises(CheckpointError, match="moe_sparsity_config"):
+        convert(source, tmp_path / "out", "bf16")
+
+
+def test_a_models_own_key_may_be_called_quantization(tmp_path):
+    config = {"quantization": "fsq", "label2id": {"quantization": 0}}
+    convert(save_model(tmp_path / "source", FP8, config), tmp_path / "out", "bf16")
+    assert json.loads((tmp_path / "out/config.json").read_text()).items() >= config.items()

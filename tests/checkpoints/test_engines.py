@@ -65,7 +65,7 @@ def assert_loads(folder):
 def test_vllm_loads_it_or_it_is_refused(kind, skip, scheme, tmp_path):
     source, out = source_of(kind, tmp_path), tmp_path / "new/out"
     if scheme == "mxfp6" or (scheme, kind) == ("fp8", "experts"):
-        with pytest.raises(CheckpointError, match=r"vLLM can't load it: .*choose"):
+        with pytest.raises(CheckpointError, match=r"for vLLM, as .*choose"):
             convert(source, out, scheme, skip=skip, engine="vllm")
         assert not out.parent.exists()
         convert(source, out, scheme, skip=skip)

@@ -27,12 +27,44 @@ def test_a_dummy_scale_is_dropped(name, scale, tmp_path):
     assert_same(checkpoint["fc.weight"], weight)
 
 
+@pytest.mark.parametrize(
+    ("name", "dummies"),
+    [
+        ("e.down_proj", {"e.down_proj_weight_scale": ONE}),
+        ("fc.weight", {"fc.weight_scale": ONE, "fc.weight_scale_2": ONE}),
+        ("fc.weight", {"fc.weight_scale": ONE, "fc.weight_zero_point": 0 * ONE}),
+        ("ignored.weight", {"ignored.weight_scale": 3 * ONE}),
+    ],
+)
+def test_dummies_in_other_spellings(name, dummies, tmp_path):
+    config = {"quantization_config": {"quant_method": "fp8", "ignored_layers": ["ignored"]}}
+    checkpoint = Checkpoint(save_model(tmp_path, {name: normal(4, 32), **dummies}, config))
+    assert list(checkpoint) == [name]
+    assert_same(checkpoint[name], normal(4, 32))
+
+
+@pytest.mark.parametrize(
+    ("name", "scale", "shape", "down"),
+    [
+        ("fc.weight", "fc.scale", (2, 2), 128),
+        ("fc.weight", "fc.weight_scale", (200, 2, 1), 1),
+        ("e.down_proj", "e.down_proj_weight_scale_inv", (2, 2), 128),
+    ],
+)
+def test_scales_that_the_configs_blocks_settle(name, scale, shape, down, tmp_path):
+    codes, scales = normal(200, 192, dtype=E4M3), abs(normal(*shape))
+    source = save_model(tmp_path, {name: codes, scale: scales}, blocks_of(128, 128))
+    factors = spread(scales.reshape(shape[:2]), down, 128, codes.shape)
+    assert_reads(source, name, codes.astype(float) * factors)
+
+
 @pytest.mark.usefixtures("slabs")
 @pytest.mark.parametrize(
     ("kind", "shape", "broadcast"),
     [
         ("llama4", (), ()),
         ("llama4", (3,), (3, 1, 1)),
+        ("llama4", (3, 1), (3, 1, 1)),
         ("llama4", (3, 32), (3, 1, 32)),  # Its experts are [expert, in, out].
         ("qwen3_moe", (3, 32), (3, 32, 1)),
         ("qwen3_moe", (3, 32, 1), (3, 32, 1)),
@@ -101,13 +133,23 @@ def test_the_index_says_which_copy_counts(overlay, tmp_path):
         assert_same(read["fc.weight"], new["fc.weight"])
 
 
-def test_a_shard_that_the_index_does_not_list_is_named(model, tmp_path):
-    save(model / "consolidated.safetensors", {"w": normal(2)})
+def test_a_replaced_bias_does_not_take_the_weights_scale_with_it(tmp_path):
+    old = {"fc.weight": np.ones((2, 2), E4M3), "fc.weight_scale": 2 * ONE, "fc.bias": normal(2)}
+    save(tmp_path / "a.safetensors", old), save(tmp_path / "b.safetensors", {"fc.bias": normal(2)})
+    places = {"fc.weight": "a.safetensors", "fc.bias": "b.safetensors"}
+    (tmp_path / INDEX).write_text(json.dumps({"weight_map": places}))
+    assert (Checkpoint(tmp_path)["fc.weight"] == 2).all()
+
+
+@pytest.mark.parametrize("name", ["model-mtp", "model.mtp", "model.safetensors-00003-of-00003"])
+def test_a_shard_that_the_index_does_not_list_is_named(name, model, tmp_path):
+    for copy in ("consolidated", "model.fp16", "model.fp16-00001-of-00002"):
+        save(model / f"{copy}.safetensors", {"w": normal(2)})
     assert inspect(model).notes == ()
-    save(model / "model-mtp.safetensors", {"mtp.weight": normal(2, 2)})
-    assert "model-mtp.safetensors went unread" in inspect(model).verdict
-    assert "model-mtp" in json.loads(inspect(model).to_json())["notes"][0]
-    assert "model-mtp" in convert(model, tmp_path / "out", "fp16").notes[0]
+    save(model / f"{name}.safetensors", {"mtp.weight": normal(2, 2)})
+    assert f"{name}.safetensors went unread" in inspect(model).verdict
+    assert name in json.loads(inspect(model).to_json())["notes"][0]
+    assert name in convert(model, tmp_path / "out", "fp16").notes[0]
 
 
 @pytest.mark.parametrize(
@@ -125,6 +167,10 @@ def test_a_shard_that_the_index_does_not_list_is_named(model, tmp_path):
         ("torchao", {"_weight_qdata": "int8", "_weight_scale": "float32"}),
         ("HQQ", {"W_q": "uint8", "scale": "float16", "zero": "float16"}),
         ("packed integers", {"weight_packed": "int32", "weight_scale": "float16"}),
+        ("integer quantization", {"weight": "int8", "scale": "float32"}),
+        ("integer quantization", {"weight": "uint8", "weight_scale_inv": "float16"}),
+        ("integer quantization", {"weight": "int32", "scales": "float16"}),
+        ("integer quantization", {"weight_packed": "uint8", "weight_scale": "float16"}),
         ("W8A8", {"weight": "int8", "weight_scale": "float32"}),
     ],
 )
