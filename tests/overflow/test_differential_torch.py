@@ -59,7 +59,9 @@ def program(seed):
     chooser, names = random.Random(seed), ["x"]
     lines = ["def f(x):", "dtype = x.dtype", f"x = x.clone().requires_grad_({seed % 2 == 1})"]
     for number in range(chooser.randint(2, 5)):
-        lines.append(f"v{number} = {chooser.choice(LINES).format(a=names[-1], b=chooser.choice(names))}")
+        lines.append(
+            f"v{number} = {chooser.choice(LINES).format(a=names[-1], b=chooser.choice(names))}"
+        )
         names.append(f"v{number}")
     gradient = f", torch.autograd.grad({names[-1]}, x, torch.ones_like(x))" if seed % 2 else ""
     source, scope = "\n    ".join([*lines, f"return {names[-1]}{gradient}"]), dict(globals())
@@ -84,7 +86,9 @@ def test_generated_programs(seeds):
         result, predicted = watch(f, fits=FP16)(x)
         after = torch.rand(1)
         torch.manual_seed(seed)
-        torch.testing.assert_close((result, after), (f(x), torch.rand(1)), rtol=0, atol=0, equal_nan=True)
+        torch.testing.assert_close(
+            (result, after), (f(x), torch.rand(1)), rtol=0, atol=0, equal_nan=True
+        )
         torch.manual_seed(seed)
         real = drift(f, FP16)(x)[1] if "randn" in source else watch(f)(x.half())[1]
         harmed += real.first is not None
@@ -107,7 +111,9 @@ def test_architectures_as_their_weights_grow(attention, sample):
             assert torch.equal(wide[0], model(**batch)[0]) or not wide[0].isfinite().all()
             assert narrow[0].isfinite().all() or predicted.first, name
             verdicts.append(real.first is not None)
-            if (predicted.first is not None) != verdicts[-1] or (predicted.unsure and not any(verdicts)):
+            if (predicted.first is not None) != verdicts[-1] or (
+                predicted.unsure and not any(verdicts)
+            ):
                 wrong.append(f"{name}, round {len(verdicts)}\n{predicted}\n{real}")
             if verdicts[-1]:
                 break

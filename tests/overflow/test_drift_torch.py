@@ -107,7 +107,9 @@ def test_the_error_is_that_of_the_converted_model(dtype, sample):
         result, report = drift(lambda model=model, **batch: model(**batch)[0], dtype)(**batch)
         assert torch.equal(result, model(**batch)[0])
         narrow = {key: x.to(dtype) if x.is_floating_point() else x for key, x in batch.items()}
-        assert report.error == pytest.approx(error_of(model.to(dtype)(**narrow)[0], result), rel=1e-2)
+        assert report.error == pytest.approx(
+            error_of(model.to(dtype)(**narrow)[0], result), rel=1e-2
+        )
         assert report.worst.after < 0.5, f"{name}: {report}"
         assert (report.first, report.unsure) == (None, [])
 
@@ -122,7 +124,7 @@ class Counting(nn.Module):
     def forward(self, x):
         self.calls += 1
         self.seen.append(x.dtype)
-        return self.body(x + torch.randn_like(x) + random.random() + np.random.rand())  # noqa: NPY002
+        return self.body(x + torch.randn_like(x) + random.random() + np.random.rand())
 
 
 @pytest.mark.parametrize("make", [torch.optim.Adam, lowbit.torch_backend.optim.AdamW])
@@ -136,7 +138,9 @@ def test_everything_is_left_as_the_wide_run_leaves_it(make, dtype):
         schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1)
 
         def step(x):
-            loss = model(x.mul_(2) + torch.rand(4, generator=generator, dtype=x.dtype)).square().mean()
+            loss = (
+                model(x.mul_(2) + torch.rand(4, generator=generator, dtype=x.dtype)).square().mean()
+            )
             loss.backward()
             optimizer.step()
             schedule.step()

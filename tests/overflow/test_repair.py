@@ -88,7 +88,10 @@ def test_a_kept_model_trains_and_can_be_copied(how):
 
 @pytest.mark.parametrize("how", ["half", "autocast"])
 def test_a_kept_model_compiles_to_one_graph(how):
-    wide, model = nn.Sequential(Model(), nn.BatchNorm1d(3)), nn.Sequential(Model(), nn.BatchNorm1d(3))
+    wide, model = (
+        nn.Sequential(Model(), nn.BatchNorm1d(3)),
+        nn.Sequential(Model(), nn.BatchNorm1d(3)),
+    )
     run = narrowed(model, how)
     model = pickle.loads(pickle.dumps(keep_in_fp32(model, ["0.blocks.1.down", "0.head"])))
     torch.compiler.reset()

@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from lowbit.formats import Format
 from lowbit.overflow._watching.measure import LEAST_MASK
 
-SAMPLE = 2048
+SAMPLE = 1024
 _CHUNK = 8192  # A float32 sum of so many squares is still accurate.
 _SAFE = 1e-12, 1e15  # Between these, a sum of squares has lost no term and holds no mask.
 

@@ -25,8 +25,8 @@ from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Args, Kwargs
 from lowbit.torch_backend._overflow import _precision
 from lowbit.torch_backend._overflow._measure import storage_of, unobserved
-from lowbit.torch_backend._overflow._narrow import CONVERTIBLE, Narrow, random_state
-from lowbit.torch_backend._overflow._reach import CONTAINERS, reachable
+from lowbit.torch_backend._overflow._narrow import CONVERTIBLE, Narrow, is_float, random_state
+from lowbit.torch_backend._overflow._reach import CONTAINERS, has_own_state, reachable
 from lowbit.torch_backend._overflow._training import parameters_of
 
 Undo = Callable[[], object]
@@ -46,6 +46,7 @@ class Conversion:
         self._narrow = narrow
         self._undo: list[Undo] = [all_random_states()]
         self._noted: dict[int, object] = {}
+        self._empty: list[Any] = []
         self._weights: dict[int, Tensor] = {}  # Those that are converted, or must not be.
         self._made = weakref.WeakSet[torch.UntypedStorage]()
         self._backups = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
@@ -71,10 +72,10 @@ class Conversion:
         for value in (*given, *near):
             if isinstance(value, nn.Module):
                 self.take_module(value)
-        floats = [x for x in given if _is_float(x)]
+        floats = [x for x in given if is_float(x)]
         # A function that is given no floats has its inputs from outside.
         if not floats and not (given and any(isinstance(x, nn.Module) for x in (*given, *near))):
-            floats = [x for x in near if _is_float(x)]
+            floats = [x for x in near if is_float(x)]
         for x in floats:
             if id(x) not in copies and x.is_leaf:
                 self.take_weight(x)
@@ -87,9 +88,8 @@ class Conversion:
             self.take_optimizer(value)
         elif isinstance(value, _SCHEDULES) or _is_generator(value):
             self._note(reachable([value]))
-        elif not isinstance(value, (Tensor, nn.Module, dict)) and not callable(value):
-            if type(getattr(value, "__dict__", None)) is dict:
-                self._note_if_it_holds_tensors(value)
+        elif has_own_state(value) and not isinstance(value, dict):
+            self._note_if_it_holds_tensors(value)
 
     def _note_if_it_holds_tensors(self, holder: object) -> None:
         """A cache is rolled back, but not a counter of calls."""
@@ -106,8 +106,9 @@ class Conversion:
         for value in values:
             if id(value) not in self._noted:
                 self._noted[id(value)] = value
-                undo = _saved(value)
-                if undo is not None:
+                if isinstance(value, CONTAINERS) and not value:  # Each module has a dozen.
+                    self._empty.append(value)
+                elif (undo := _saved(value)) is not None:
                     self._undo.append(undo)
 
     def take_module(self, root: nn.Module) -> None:
@@ -184,13 +185,11 @@ class Conversion:
         with unobserved():
             for storage, backup in list(self._backups.items()):
                 storage[: backup.nbytes()].copy_(backup)
+            for container in filter(None, self._empty):
+                container.clear()
             while self._undo:
                 self._undo.pop()()
         self.unread.clear()
-
-
-def _is_float(x: object) -> bool:
-    return isinstance(x, Tensor) and x.dtype in CONVERTIBLE
 
 
 def _is_generator(x: object) -> bool:

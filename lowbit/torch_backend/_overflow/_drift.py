@@ -1,8 +1,8 @@
 """`drift` for torch: a narrow run that leaves no trace, then the wide run, and their comparison.
 
 In the narrow run, a call that torch refuses is tried again. ``x @ table`` with a float32 table that
-is no module's gets a narrow table. ``torch.fft.fft(x)``, which has no float16 kernel, is computed in
-float32 and rounded.
+is no module's gets a narrow table. ``torch.fft.fft(x)``, which has no float16 kernel, is computed
+in float32 and rounded.
 """
 
 from __future__ import annotations
@@ -118,7 +118,7 @@ class Run:
             mode.finish(dropped_too=True)
         else:
             mode.finish(dropped_too=mode.condemn_results(result))
-            self.numbers, self.results = numbers_of(result), mode.steps_in(result)
+            self.numbers, self.results = numbers_of(result, copy=True), mode.steps_in(result)
 
     def against(self, wide: Recorder, numbers: Numbers, fmt: Format) -> DriftReport:
         ledger = self.mode.ledger
@@ -152,4 +152,4 @@ def drifted(
     if not narrow.sources and mode.ledger.operations:
         reason = "nothing was converted, as fn makes all its tensors itself: pass them as arguments"
         mode.ledger.doubt(NOWHERE, reason)
-    return result, run.against(wide, numbers_of(result), fmt)
+    return result, run.against(wide, numbers_of(result, copy=False), fmt)

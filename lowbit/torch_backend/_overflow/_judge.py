@@ -25,7 +25,14 @@ from lowbit.overflow._watching.measure import Measure, of_number
 from lowbit.overflow._watching.origins import Finding
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._overflow._clamps import Clamps
-from lowbit.torch_backend._overflow._measure import FLOATS, NARROW, format_of, measure, storage_of
+from lowbit.torch_backend._overflow._measure import (
+    FLOATS,
+    NARROW,
+    format_of,
+    holds_floats,
+    measure,
+    storage_of,
+)
 from lowbit.torch_backend._overflow._narrow import Narrow, same_draws_after
 from lowbit.torch_backend._overflow._places import Places
 from lowbit.torch_backend._overflow._schemas import Invocation
@@ -156,7 +163,7 @@ class Judge:
             site = self.places.site(op.name, call.node)
             if site not in self.feeders:
                 self.feeders[site] = self.places.finished, _weights(call)
-            truth = measure(call.truth) if _holds_floats(call.truth) else None
+            truth = measure(call.truth) if holds_floats(call.truth) else None
             if truth and finding.magnitude and op.fmt.max < truth.absmax < 1.1 * finding.magnitude:
                 finding = finding._replace(magnitude=truth.absmax)
             self.ledger.in_optimizer = self.training.is_stepping(site)
@@ -264,7 +271,10 @@ class Judge:
     def admit(self, call: Invocation, wide: Tensor, narrow: Tensor) -> None:
         """`narrow` is a weight or an argument that was converted, and that `call` first reads."""
         assert self.narrow is not None
-        found, fmt = measure(narrow), self.narrow.fmt
+        fmt = self.narrow.fmt
+        if fmt.exponent_bits >= format_of(wide.dtype).exponent_bits and not self.narrow.carried:
+            return
+        found = measure(narrow)
         if found.bad or found.absmax in (0, fmt.max):
             self.inherit(call, narrow, measure(wide, fmt), fmt)
 
@@ -305,10 +315,6 @@ def _may_have_lost(call: Invocation, result: Measure, fmt: Format) -> bool:
 def _of_mask(x: Tensor, mask: Tensor | None) -> Measure:
     """Integers whose undefined elements count as NaN."""
     return Measure(x.numel(), 0 if mask is None else int(mask.sum()))
-
-
-def _holds_floats(x: object) -> bool:
-    return isinstance(x, Tensor) and x.dtype in FLOATS
 
 
 def _weights(call: Invocation) -> list[Tensor]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import torch
 
@@ -16,6 +16,9 @@ from lowbit.overflow._watching.measure import Gauge, Measure, gauge
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._kernels import threads
 from lowbit.torch_backend._tensors import TENSORS
+
+if TYPE_CHECKING:
+    from typing_extensions import TypeGuard
 
 FLOATS = {getattr(torch, name): name for name in _BY_DTYPE if hasattr(torch, name)}
 FLOATS.update({torch.complex32: "float16", torch.complex64: "float32", torch.complex128: "float64"})
@@ -44,6 +47,10 @@ def measure(x: torch.Tensor, fmt: Format | None = None) -> Measure:
     if x.is_mkldnn:
         return Measure()
     return scale.read(cast(torch.Tensor, survey(TENSORS, x, scale.edges)).tolist(), x.numel())
+
+
+def holds_floats(x: object) -> TypeGuard[torch.Tensor]:
+    return isinstance(x, torch.Tensor) and x.dtype in FLOATS
 
 
 def format_of(dtype: torch.dtype) -> Format:

@@ -1,8 +1,8 @@
 """How torch computes in a narrow format, for `fits=` and `drift`.
 
 float16 and bfloat16 are simply used. E4M3 has a dtype but hardly a kernel, and most formats have
-neither. Their values are *carried* in a dtype that holds them all, float16 for E4M3, and each result
-of that dtype is rounded. So ``x.dtype``, casts and promotion work as they would for the real thing.
+neither. Their values are *carried* in a dtype that holds them all, float16 for E4M3, and each
+result of that dtype is rounded. So ``x.dtype``, casts and promotion work as for the real thing.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Mapping
-from typing import Callable
+from typing import TYPE_CHECKING, Callable
 
 import torch
 from torch import Tensor
@@ -22,7 +22,15 @@ from lowbit.torch_backend._overflow._measure import format_of
 from lowbit.torch_backend._overflow._schemas import Invocation, flat, mapped
 from lowbit.torch_backend._state import is_plain
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeGuard
+
 CONVERTIBLE = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def is_float(x: object) -> TypeGuard[Tensor]:
+    """Whether it is a tensor of a dtype that a conversion changes."""
+    return isinstance(x, Tensor) and x.dtype in CONVERTIBLE
 
 
 class Narrow:

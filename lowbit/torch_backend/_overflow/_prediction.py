@@ -11,6 +11,8 @@ been kept in float32. So one run finds the later origins too.
 from __future__ import annotations
 
 import math
+import weakref
+from typing import Callable
 
 import torch
 from torch import Tensor, nn
@@ -20,19 +22,16 @@ from lowbit.overflow._watching.families import F
 from lowbit.overflow._watching.ledger import NOWHERE, Doubt, Ledger
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Args, Kwargs, MissingInternal, Operator
-from lowbit.torch_backend._overflow import _places, _precision, _spelling
+from lowbit.torch_backend._overflow import _limits, _places, _precision
 from lowbit.torch_backend._overflow._casts import Casts
 from lowbit.torch_backend._overflow._measure import measure, unobserved, whole
-from lowbit.torch_backend._overflow._narrow import CONVERTIBLE, Narrow, random_state
+from lowbit.torch_backend._overflow._narrow import CONVERTIBLE, Narrow, is_float, random_state
 from lowbit.torch_backend._overflow._places import Backward
 from lowbit.torch_backend._overflow._schemas import CAST, Invocation, Traits, flat, mapped
 from lowbit.torch_backend._overflow._shadows import Shadows, can_shadow, laid_out_as, stretch_of
 from lowbit.torch_backend._overflow._watcher import Watcher
 
 _FRESH = ("empty", "new_empty", "lift_fresh")
-_WIDE_LIMITS = [torch.finfo(dtype) for dtype in (torch.float32, torch.bfloat16, torch.float64)]
-_LIMITS = {x.max: "max" for x in _WIDE_LIMITS} | {x.tiny: "min_normal" for x in _WIDE_LIMITS}
-_LIMITS |= {x.eps: "eps" for x in _WIDE_LIMITS if x.bits > 16}
 
 
 class Predictor(Watcher):
@@ -44,6 +43,7 @@ class Predictor(Watcher):
         self.calls = [self._casts]
         self._truths: list[object] = []  # The wide results of the operation in hand.
         self._saw_narrow = False
+        self._read_before = weakref.WeakSet[torch.UntypedStorage]()
 
     def _compute(self, call: Invocation) -> object:
         with _internals.no_torch_function():
@@ -122,9 +122,9 @@ class Predictor(Watcher):
         if dtype.itemsize == 2 or self._casts.asked is not None:
             return self._narrow.dtype
         if call.node is not None and not self._casts.args:
-            floats = {x.dtype for x in call.operands if _is_float(x)}
+            floats = {x.dtype for x in call.operands if is_float(x)}
             return self._narrow.dtype if dtype in floats or not floats else dtype
-        like = next(filter(_is_float, flat(self._casts.args or call.args)), None)
+        like = next(filter(is_float, flat(self._casts.args or call.args)), None)
         follows = like is not None and like.dtype is dtype and self._is_narrow(like)
         return self._narrow.dtype if follows else dtype
 
@@ -166,8 +166,8 @@ class Predictor(Watcher):
                     self._part_from_wide(x)
             return self._twin(call, written, wide)
         twin = Invocation(call.traits, args, kwargs, call.node)
-        if not wide and any(type(x) is float and _is_limit(x) for x in flat(call.args)):
-            twin.args = self._with_narrow_limits(twin)
+        if not wide:
+            _limits.narrow_all(twin, self._narrow)
         asked = self._casts.asked
         # Types promote, so one doubtful operand is enough. But matrices must have one dtype.
         sure = call.traits.family is F.CONTRACT and not all(doubts)
@@ -191,7 +191,7 @@ class Predictor(Watcher):
         # Autograd casts a gradient to the dtype of the result whose gradient it is.
         if call.node is not None and shadow is not None and not wide and not self._casts.args:
             comes_in = shadow.gradient_of not in (None, _places.number_of(call.node))
-            if comes_in and _is_float(values) and not any(x is each for each in written):
+            if comes_in and is_float(values) and not any(x is each for each in written):
                 return self._cast(values, self._narrow.dtype, shadow.gradient_of)
         return values
 
@@ -205,13 +205,18 @@ class Predictor(Watcher):
         if same or is_scale or _precision.inside_kept_module():
             self._shadows.put(x, None)
             return x
-        everything = whole(x)
+        everything, storage = whole(x), x.untyped_storage()
         values = self._narrow.converted(everything)
         shadow = self._shadows.put(everything, values)
-        shadow.doubt = self._shadows.doubted.pop(x.untyped_storage(), None)
+        shadow.doubt = self._shadows.doubted.pop(storage, None)
         if any(x is each for each in call.operands):
             self.judge.admit(call, everything, values)
-        return self.judged_as(x)
+        found = self.judged_as(x)
+        # Most weights are read once. Memory that is given back at once is the fastest to get again.
+        if not (call.traits.writes or shadow.doubt or storage in self._read_before):
+            self._read_before.add(storage)
+            self._shadows.drop(everything)
+        return found
 
     def _part_from_wide(self, x: Tensor) -> None:
         taint, everything = self.judge.taints.of(x), whole(x)
@@ -225,41 +230,19 @@ class Predictor(Watcher):
         self.judge.taints.use(values)
         self._shadows.put(x, None)
 
-    def _with_narrow_limits(self, twin: Invocation) -> Args:
-        """``finfo(x.dtype).min`` would be another number, and so would `tiny` and `eps`."""
-        floats = [x for x in twin.operands if _is_float(x)]
-        dtypes = [x.dtype for x in floats if x.ndim] or [x.dtype for x in floats]
-        dtypes = [twin.kwargs["dtype"]] if twin.kwargs.get("dtype") else dtypes
-        if set(dtypes) != {self._narrow.dtype}:
-            return twin.args
-        del twin.operands
-        args: Args = mapped(self._limit, twin.args)
-        return args
-
-    def _limit(self, x: object) -> object:
-        if type(x) is not float or not _is_limit(x):
-            return x
-        frame, fmt = _places.callers_frame(), self._narrow.fmt
-        if frame is not None and _spelling.spells_out(frame, x):
-            return x
-        largest = min(torch.finfo(self._narrow.dtype).max, abs(x)) if x < 0 else fmt.max
-        if _LIMITS.get(abs(x), "max") != "max":
-            return math.copysign(getattr(fmt, _LIMITS[abs(x)]), x)
-        return largest * (math.copysign(1, x) if abs(x) in _LIMITS else x / _WIDE_LIMITS[0].max)
-
     def _run_twin(
         self,
         twin: Invocation,
         dtypes: dict[int, torch.dtype],
         wide: bool,
-        rewind: object,
+        rewind: Callable[[], None] | None,
     ) -> object:
         narrow, traits = self._narrow, twin.traits
         wider = dtypes.get(id(narrow.dtype), torch.float32)
-        if callable(rewind):
+        if rewind is not None:
             rewind()
         if traits.own is not None or (traits.draws and "attention" not in traits.name):
-            first = next(filter(_is_float, flat(twin.args)), None)
+            first = next(filter(is_float, flat(twin.args)), None)
             rounds = not wide and (first is None or first.dtype is narrow.dtype)
             return narrow.run_wider(twin, wider, dtypes, rounds or (traits.draws and not wide))
         if wide and traits.name != "to" and id(narrow.dtype) not in dtypes:
@@ -269,7 +252,7 @@ class Predictor(Watcher):
         try:
             return narrow.run(twin)
         except (RuntimeError, TypeError):  # There is no such kernel, or none for mixed dtypes.
-            if callable(rewind):
+            if rewind is not None:
                 rewind()
             full = {i: x for i, x in dtypes.items() if x.itemsize > 2}
             return narrow.run_wider(twin, torch.float32, full)
@@ -277,7 +260,7 @@ class Predictor(Watcher):
     def _match_matrices(self, twin: Invocation) -> None:
         """A model casts before its matrices meet, often in a branch that the wide run skips."""
         dtype, fmt = self._narrow.dtype, self._narrow.fmt
-        floats = [x for x in twin.operands if _is_float(x)]
+        floats = [x for x in twin.operands if is_float(x)]
         others = [x for x in floats if x.dtype is not dtype and can_shadow(x)]
         if not others or len(others) == len(floats) or twin.traits.writes:
             return
@@ -330,7 +313,7 @@ class Predictor(Watcher):
             result = traits.run(*args, **kwargs)
             node = self.places.backward_node()
             if traits.acts:  # Other processes may have written to them.
-                for x in filter(_is_float, flat(args)):
+                for x in filter(is_float, flat(args)):
                     self._shadows.drop(x)
             elif traits.name.startswith(_FRESH):
                 self._made(Invocation(traits, args, kwargs, node), result)
@@ -344,7 +327,7 @@ class Predictor(Watcher):
 
     def _recast(self, source: Tensor, result: object, node: Backward) -> None:
         """For a cast that does nothing in the wide run, and for a gradient as it is stored."""
-        if not isinstance(result, Tensor) or not _is_float(result) or not can_shadow(result):
+        if not isinstance(result, Tensor) or not is_float(result) or not can_shadow(result):
             return
         wide, asked = self._is_wide(node), self._casts.asked
         given = self._operand(source, Invocation(CAST, (source,), {}, None), [], wide)
@@ -359,7 +342,7 @@ class Predictor(Watcher):
 
     def _made(self, call: Invocation, result: object) -> None:
         """`result` is new memory. If it is narrow it needs no entry, and is converted when read."""
-        if not isinstance(result, Tensor) or not _is_float(result) or not can_shadow(result):
+        if not isinstance(result, Tensor) or not is_float(result) or not can_shadow(result):
             return
         left, lifted = self._casts.left_torch, call.name.startswith("lift")
         if lifted and left is not None and result.ndim:
@@ -368,8 +351,10 @@ class Predictor(Watcher):
         call.args = () if lifted else call.args
         if self._dtype_for(result.dtype, call, wide) is not self._narrow.dtype:
             self._shadows.put(result, None)
-        elif lifted and not result.ndim and (limit := self._limit(result.item())) != result.item():
-            self._shadows.put(result, result.new_tensor(limit, dtype=self._narrow.dtype))
+        elif lifted and not result.ndim and math.isfinite(number := result.item()):
+            limit = _limits.narrowed(number, self._narrow)
+            if limit != number:
+                self._shadows.put(result, torch.full_like(result, limit, dtype=self._narrow.dtype))
         elif asked is not None and asked.doubt is not None:
             self._shadows.doubt(result, asked.doubt)
 
@@ -400,11 +385,3 @@ class Predictor(Watcher):
         if self.ledger.ranges and not (self._saw_narrow or self._narrow.sources):
             reason = "nothing would be converted, as it makes all its tensors itself"
             self.ledger.doubt(NOWHERE, f"{reason}: pass them as arguments")
-
-
-def _is_float(x: object) -> bool:
-    return isinstance(x, Tensor) and x.dtype in CONVERTIBLE
-
-
-def _is_limit(x: float) -> bool:
-    return abs(x) in _LIMITS or 2.0**120 <= abs(x) < _WIDE_LIMITS[0].max

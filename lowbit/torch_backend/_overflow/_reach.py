@@ -40,14 +40,16 @@ def reachable(roots: Iterable[object], through_functions: bool = False) -> Itera
                     following += value.values() if isinstance(value, dict) else value
             elif isinstance(value, _FUNCTIONS):
                 following += _held_by(value) if through_functions else ()
-            elif not isinstance(value, _LEAVES) and _has_own_state(value):
+            elif has_own_state(value):
                 seen[id(vars(value))] = vars(value)
                 yield vars(value)
                 following += vars(value).values()
         level = following
 
 
-def _has_own_state(value: object) -> bool:
+def has_own_state(value: object) -> bool:
+    if isinstance(value, (*_LEAVES, *_FUNCTIONS)):
+        return False
     package = type(value).__module__.partition(".")[0]
     return package not in _SHARED and type(getattr(value, "__dict__", None)) is dict
 

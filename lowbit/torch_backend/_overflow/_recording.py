@@ -1,9 +1,9 @@
 """Keeps a sample of each result in a run, and pairs two runs up into the steps of a `Trace`.
 
-The third product on line 40 of "body.2" in the narrow run is paired with the third there in the wide
-run. So an operation that only one run has, in a branch on a dtype, disturbs no others. Casts between
-floats are such operations, as ``x.float()`` does nothing to float32. They are never paired: the wide
-value of a cast is that of its source.
+The third product on line 40 of "body.2" in the narrow run is paired with the third there in the
+wide run. So an operation that only one run has, in a branch on a dtype, disturbs no others. Casts
+between floats are such operations, as ``x.float()`` does nothing to float32. They are never paired:
+the wide value of a cast is that of its source.
 """
 
 from __future__ import annotations
@@ -27,8 +27,8 @@ from lowbit.overflow._drifting.gaps import Gap, Values
 from lowbit.overflow._drifting.results import Numbers, numbers_in
 from lowbit.overflow._watching.ledger import Ledger, Site
 from lowbit.torch_backend._overflow._conversion import Conversion
-from lowbit.torch_backend._overflow._measure import FLOATS, storage_of, unobserved
-from lowbit.torch_backend._overflow._narrow import Narrow
+from lowbit.torch_backend._overflow._measure import FLOATS, holds_floats, storage_of, unobserved
+from lowbit.torch_backend._overflow._narrow import Narrow, is_float
 from lowbit.torch_backend._overflow._schemas import Invocation
 from lowbit.torch_backend._overflow._watcher import Rounding, Watcher, loss_of
 
@@ -49,9 +49,9 @@ class _Entry:
 
 
 @functools.lru_cache(maxsize=256)
-def _places(size: int, device: torch.device) -> Tensor:
+def _places(size: int, device: torch.device, every: int) -> Tensor:
     with torch.inference_mode(False):
-        return torch.from_numpy(gaps.places(size)).to(device)
+        return torch.tensor(gaps.places(size)[:: every if size > gaps.SAMPLE else 1], device=device)
 
 
 def _as_numpy(x: Tensor) -> Values | None:
@@ -65,25 +65,26 @@ def _as_numpy(x: Tensor) -> Values | None:
     return x.numpy(force=True)
 
 
-def _sample(x: Tensor) -> Values | None:
+def _sample(x: Tensor, every: int = 1) -> Values | None:
     if x.dtype not in FLOATS or x.is_meta or x.is_nested or storage_of(x) is None:
         return None
     if x.is_complex():
         x = torch.view_as_real(x.resolve_conj())
-    taken = (x.float() if x.itemsize == 1 else x).take(_places(x.numel(), x.device))
+    x, places = x.float() if x.itemsize == 1 else x, _places(x.numel(), x.device, every)
+    taken = x.view(-1).index_select(0, places) if x.is_contiguous() else x.take(places)
     return (taken if taken.itemsize > 2 else taken.float()).numpy(force=True)
 
 
-def numbers_of(result: object) -> Numbers:
-    """A copy, which nothing that runs later can change."""
+def numbers_of(result: object, copy: bool) -> Numbers:
+    """With `copy`, nothing that runs later can change them."""
 
-    def copied(x: object) -> Values | None:
+    def converted(x: object) -> Values | None:
         found = _as_numpy(x.detach()) if isinstance(x, Tensor) else np.asarray(x)
         shares = isinstance(x, Tensor) and (x.itemsize > 2 or not x.is_floating_point())
-        return found.copy() if shares and found is not None else found
+        return found.copy() if copy and shares and found is not None else found
 
     with unobserved():
-        return numbers_in(result, copied)
+        return numbers_in(result, converted)
 
 
 def _layout(x: Tensor) -> object:
@@ -145,8 +146,9 @@ class Recorder(Watcher):
     ) -> None:
         self.judge.admit(call, wide, narrow)
         site = self.places.site("conversion", call.node)
-        entry = _Entry(site, [], None, _sample(narrow), narrow.numel(), source=_sample(wide))
-        entry.converted = True
+        entry = _Entry(site, [], size=narrow.numel(), converted=True)
+        # One rounding is much alike everywhere, and a weight is not in the cache.
+        entry.sample, entry.source = _sample(narrow, every=4), _sample(wide, every=4)
         self._latest[storage] = self._add(entry)
 
     def _add(self, entry: _Entry) -> int:
@@ -165,8 +167,8 @@ class Recorder(Watcher):
 
     def _saw(self, call: Invocation, result: object, index: int) -> None:
         source = next(iter(call.operands), None)
-        casts = call.name == "to" and all(_is_float(x) for x in (source, result))
-        if not self._judges and (casts or not _is_float(result)):
+        casts = call.name == "to" and all(map(is_float, (source, result)))
+        if not self._judges and (casts or not holds_floats(result)):
             return
         site = self.places.site(call.name, call.node)
         entry = _Entry(site, self._steps_of(call.operands) if self._judges else [])
@@ -212,10 +214,6 @@ class Recorder(Watcher):
         return found
 
 
-def _is_float(x: object) -> bool:
-    return isinstance(x, Tensor) and x.dtype in FLOATS
-
-
 def paired(narrow: Recorder, wide: Recorder, fmt: Format) -> list[Step]:
     waiting: dict[_Key | None, deque[Values | None]] = defaultdict(deque)
     for entry in wide.entries:
@@ -231,8 +229,7 @@ def paired(narrow: Recorder, wide: Recorder, fmt: Format) -> list[Step]:
         truths.append(truth)
         gap, reference = None, entry.source if truth is None else truth
         if entry.sample is not None and reference is not None:
-            if len(reference) == len(entry.sample):
-                gap = gaps.compare(reference, entry.sample, fmt, entry.size)
+            gap = gaps.compare(reference, entry.sample, fmt, entry.size)
         if gap is not None and truth is None and entry.inputs:
             gap = _after_cast(gap, steps[entry.inputs[0]].gap)
         steps.append(Step(entry.site, entry.inputs, gap, entry.converted))

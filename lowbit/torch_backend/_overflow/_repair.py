@@ -39,9 +39,9 @@ def repair(model: nn.Module, run: Callable[[], object], *, rtol: float | None = 
     """Keeps in float32 the few modules that `run` shows must be, and returns their names.
 
     It watches ``run()``, applies `keep_in_fp32` where the first harm began, and runs again until
-    nothing is harmful. It then compares the floats that `run` returns with those of the same weights
-    in float32, and goes on until they agree. The names can be given to `keep_in_fp32` for another
-    copy of the model.
+    nothing is harmful. It then compares the floats that `run` returns with those of the same
+    weights in float32, and goes on until they agree. The names can be given to `keep_in_fp32` for
+    another copy of the model.
 
     Args:
         model: A float16 or bfloat16 model, or one that `run` calls under autocast.

@@ -1,7 +1,7 @@
 """Notices work that a watched thread hands to another, where no watcher sees it.
 
-``pool.submit(model, x)`` and ``Thread(target=lambda: x * x).start()`` are caught as they are called,
-and count if what they hand over holds a module or a float tensor. A progress bar's thread does not.
+``pool.submit(model, x)`` and ``Thread(target=lambda: x * x).start()`` are caught as they are
+called, and count if they hand over a module or a float tensor. A progress bar's thread does not.
 """
 
 from __future__ import annotations

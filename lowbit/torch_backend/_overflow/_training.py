@@ -81,9 +81,12 @@ class Training:
         """Notices the iterations that ended without a step, and with no word of it."""
         if self._checked and self._found_inf:
             self._end_iteration()
-        elif self.backward_ran and self._optimizer is not None:
-            if all(x.grad is None for x in parameters_of(self._optimizer)):
-                self._count()
+        elif self.backward_ran and self._optimizer and not self._has_gradients():
+            self._count()
+
+    def _has_gradients(self) -> bool:
+        weights = () if self._optimizer is None else parameters_of(self._optimizer)
+        return any(x.grad is not None for x in weights)
 
     def after_step(self, optimizer: Optimizer) -> None:
         began, self.stepping, self.backward_ran = self.stepping, None, False
@@ -105,9 +108,8 @@ class Training:
     def _end_iteration(self) -> None:
         if not self._found_inf:
             self._withdraw_excuses()
-        elif self._optimizer is not None and not self._counted:
-            if any(x.grad is not None for x in parameters_of(self._optimizer)) or self.backward_ran:
-                self._count()
+        elif not self._counted and (self.backward_ran or self._has_gradients()):
+            self._count()
         for origin in self._probes:
             origin.suspect = False
         if self._probes:
