@@ -241,7 +241,7 @@ def test_the_report_as_text_json_html_plot_and_pickle(tmp_path):
     model = nn.Sequential()
     model.add_module("<b>$\\x$", nn.Linear(32, 32))
     report = drift(lambda x: functional.relu(model(rotary(x)[0][:, :32])), BF16)(RATES)[1]
-    first, worst, place, cause, advice, *_ = str(report).splitlines()
+    first, worst, place, cause, *_, advice = str(report).splitlines()
     assert (first[:22], worst[:10]) == ("In bf16 the result is ", "Worst: cos")
     assert "test_drift_torch.py" in place
     assert "rounding in mul" in cause

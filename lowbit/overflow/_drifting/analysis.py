@@ -7,6 +7,10 @@ nearest of its ancestors that has a fair share of rounding of its own.
 
 A line in a loop runs many times. What its runs add is summed where one feeds the next, as in
 ``w += small``. Runs that don't feed each other don't make each other worse, so the worst counts.
+
+In a deep model the worst steps only amplify, and float32 there mends nothing. So the result's error
+is also handed back, step by step: each keeps the share that is its own rounding, and passes the
+rest to its inputs. Summed by module, that says where the error begins.
 """
 
 from __future__ import annotations
@@ -20,10 +24,11 @@ from typing import NamedTuple
 
 from lowbit.formats import Format
 from lowbit.overflow._drifting.gaps import Gap
-from lowbit.overflow._watching.families import accumulates
+from lowbit.overflow._watching.families import F, accumulates, family_of
 from lowbit.overflow._watching.ledger import Ledger, Site
 
-_FAIR_SHARE = 1.05  # Errors add as squares, so this much more is a tenth of the square.
+_FAIR_SHARE = 0.1
+_TYPICAL_ROUNDING = 0.6  # Of the unit roundoff, which bounds it.
 _SMALL_UPDATE = 0.01
 _MOST_POINTS = 1000
 
@@ -90,6 +95,7 @@ class Analysis(NamedTuple):
     error: float
     rows: list[DriftRow]
     course: list[tuple[int, float]]  # The largest error in each stretch of the run.
+    modules: dict[str, float]  # The share of the result's error that begins in each.
 
 
 def analyse(trace: Trace) -> Analysis:
@@ -97,10 +103,10 @@ def analyse(trace: Trace) -> Analysis:
     errors, parents = _errors(trace, feeding)
     befores = {i: errors.get(parents[i], 0.0) for i in feeding}
     listed = [i for i in feeding if steps[i].gap is not None and not steps[i].converted]
+    own = {i: _own_share(trace, i, befores[i], errors[i]) for i in feeding}
     rounders: dict[int, int] = {}
     for i in feeding:
-        rounds = steps[i].gap is not None and errors[i] > _FAIR_SHARE * befores[i]
-        rounders[i] = i if rounds else rounders.get(parents[i], -1)
+        rounders[i] = i if own[i] >= _FAIR_SHARE else rounders.get(parents[i], -1)
     sums = _summed(steps, errors, parents)
     runs = Counter(steps[i].site for i in feeding)
     worst: dict[Site, int] = {}
@@ -125,7 +131,45 @@ def analyse(trace: Trace) -> Analysis:
         for start in range(0, len(listed), stretch)
     ]
     error = math.nan if trace.outcome is None else trace.outcome.error
-    return Analysis(trace.fmt, trace.ledger, error, rows, course)
+    return Analysis(trace.fmt, trace.ledger, error, rows, course, _by_module(trace, errors, own))
+
+
+def _own_share(trace: Trace, i: int, before: float, after: float) -> float:
+    """How much of a step's squared error is its own doing, and not amplified from its inputs."""
+    site, _, gap, _ = trace.steps[i]
+    if gap is None or after <= before:
+        return 0.0
+    if before == 0 or math.isinf(after):
+        return 1.0
+    new = 1 - (before / after) ** 2
+    # A product can't amplify, so it has underflowed. An update is lost on the scale of its sum.
+    exact = family_of(site.op) in (F.MULTIPLY, F.DIVIDE, F.CAST) and after > 3 * before
+    if exact or (_updated(trace.steps, i) >= 0 and after - before < trace.fmt.unit_roundoff):
+        return new
+    return min(new, (_TYPICAL_ROUNDING * trace.fmt.unit_roundoff / after) ** 2)
+
+
+def _by_module(trace: Trace, errors: dict[int, float], own: dict[int, float]) -> dict[str, float]:
+    steps, shares = trace.steps, defaultdict[str, float](float)
+    owed: dict[int, float] = defaultdict(float)
+
+    def hand(amount: float, takers: Sequence[int], by_size: bool) -> None:
+        weights = [errors[i] for i in takers]
+        gaps = [gap for i in takers if (gap := steps[i].gap) is not None]
+        if by_size and len(gaps) == len(takers) and all(map(math.isfinite, weights)):
+            weights = [gap.off for gap in gaps]
+        largest = max(weights, default=0.0)
+        squares = [1.0 if x == largest else (x / largest) ** 2 for x in weights if largest]
+        whole = sum(squares)
+        for i, square in zip(takers, squares):
+            owed[i] += amount * square / whole
+
+    hand(1.0, trace.results, by_size=True)
+    for i in reversed(errors):
+        site, inputs, _, _ = steps[i]
+        shares[site.module] += owed[i] * own[i]
+        hand(owed[i] * (1 - own[i]), inputs, by_size=accumulates(site.op))
+    return {name: shares[name] for name in sorted(shares, key=lambda x: -shares[x]) if shares[name]}
 
 
 def _excess(before: float, after: float) -> float:

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_LISTED, _MOST_IN_A_TABLE = 3, 30
+_LEAST_SHARE = 0.05
 
 
 class DriftReport(Report):
@@ -58,10 +59,20 @@ class DriftReport(Report):
         """The row whose output's error exceeds its inputs' by most. None if there are no rows."""
         return next(iter(self._analysis().rows), None)
 
+    @property
+    def modules(self) -> dict[str, float]:
+        """An estimate of the share of `error` that begins in each module, largest first.
+
+        The worst rows often only amplify. These are the modules to keep wide. ``""`` stands for the
+        top level, and for the rounding of the arguments.
+        """
+        return dict(self._analysis().modules)
+
     def _content(self) -> dict[str, object]:
         rows = [_as_json(row) for row in self.rows]
         own = {"format": self.format.name, "error": _finite(self.error), "rows": rows}
-        return {**super()._content(), **own, "worst": rows[0] if rows else None}
+        own |= {"worst": rows[0] if rows else None, "modules": self.modules}
+        return {**super()._content(), **own}
 
     def _figure(self) -> Figure:
         from lowbit.overflow._drifting import plot
@@ -82,13 +93,26 @@ class DriftReport(Report):
                 cause = worst.cause
                 at = f", at {wording.shortened(cause.source)}" if cause.source else ""
                 lines.append(f"  It amplifies the rounding in {wording.place(cause)}{at}")
-            if self.first is None:
-                lines.append(f"  Try: {_advice(worst, self.format, ledger.repair)}")
             notable = [row for row in others if row and row.added >= worst.added / 10]
             lines += [f"Next: {_growth(row)}" for row in notable[:_MOST_LISTED]]
+            if self.first is None:
+                lines += self._advice(worst)
         if self.first is not None:
             lines += wording.harm(ledger, self.loss_scale)
         return lines + wording.doubts(ledger, in_drift=True) + ledger.notes
+
+    def _advice(self, worst: DriftRow) -> list[str]:
+        fmt = self.format
+        if worst.after < 4 * fmt.eps and self.error < 4 * fmt.eps:
+            return [f"That is {fmt}'s ordinary rounding."]
+        shares = list(self.modules.items())[:_MOST_LISTED]
+        shares = [(name, share) for name, share in shares if share >= _LEAST_SHARE]
+        if not any(name for name, _ in shares) or self.modules.get("", 0) > 0.5:
+            return [f"Try: {_on_row(worst)}"]
+        top = "the arguments, or at the top level"
+        begins = [f"  {_text.percent(share)} in {name or top}" for name, share in shares]
+        keep = f"Try: keep those modules in float32{self._ledger().repair}."
+        return ["Where the error begins:", *begins, keep]
 
     def _table(self) -> tuple[list[str], list[list[str]]]:
         header = ["op", "module", "source", "phase", "runs", "error before", "after", "cause"]
@@ -103,8 +127,8 @@ class DriftReport(Report):
         return header, rows
 
     def __getstate__(self) -> dict[str, Any]:
-        fmt, _, error, rows, course = self._analysis()
-        own = {"format": fmt, "error": error, "rows": rows, "course": course}
+        fmt, _, error, rows, course, modules = self._analysis()
+        own = {"format": fmt, "error": error, "rows": rows, "course": course, "modules": modules}
         return {**super().__getstate__(), **own}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -112,7 +136,7 @@ class DriftReport(Report):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        found = state["error"], state["rows"], state["course"]
+        found = state["error"], state["rows"], state["course"], state["modules"]
         analysis = Analysis(state["format"], self._ledger(), *found)
         self._analysis = lambda: analysis
 
@@ -132,18 +156,11 @@ def _growth(row: DriftRow) -> str:
     return f"{wording.place(row)} takes the error from {before} to {after}{runs}"
 
 
-def _advice(row: DriftRow, fmt: Format, repair: str) -> str:
-    if row.after < 4 * fmt.eps:
-        return f"nothing: that is {fmt}'s ordinary rounding."
+def _on_row(row: DriftRow) -> str:
     if row.cause is None and accumulates(row.op):
         return "keep the sum in float32, or round it stochastically: small terms are absorbed."
-    modules = dict.fromkeys(each.module for each in (row.cause, row) if each and each.module)
-    if row.cause is not None and row.cause.op == "conversion":
-        text = "keep that value in float32, and compute in float32 from it to here"
-    elif row.cause is not None:
-        text = "compute in float32 from that rounding to here"
-    else:
-        text = "compute this step in float32"
-    text += f": keep {' and '.join(modules)} wide{repair}." if modules else "."
-    cancels = row.cause and family_of(row.op) is F.ADD and row.after > 10 * row.before
-    return f"{text} Or avoid subtracting values that are nearly equal." if cancels else text
+    if row.cause is None:
+        return f"compute {row.op} in float32."
+    text = f"compute in float32 from the {row.cause.op} to the {row.op}"
+    cancels = family_of(row.op) is F.ADD and row.after > 10 * row.before
+    return f"{text}, or avoid subtracting values that are nearly equal." if cancels else f"{text}."

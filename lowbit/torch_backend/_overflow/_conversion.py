@@ -50,6 +50,7 @@ class Conversion:
         self._weights: dict[int, Tensor] = {}  # Those that are converted, or must not be.
         self._made = weakref.WeakSet[torch.UntypedStorage]()
         self._backups = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
+        self.arguments: set[torch.UntypedStorage] = set()
         # Each conversion, from and to, until an operation reads it.
         self.unread: dict[torch.UntypedStorage, tuple[Tensor, Tensor]] = {}
 
@@ -68,6 +69,7 @@ class Conversion:
 
         with unobserved():
             narrow: tuple[Args, Kwargs] = _internals.tree_map_only(Tensor, copied, (args, kwargs))
+        self.arguments = set(self.unread)
         self._note(given)
         for value in (*given, *near):
             if isinstance(value, nn.Module):
@@ -190,6 +192,7 @@ class Conversion:
             while self._undo:
                 self._undo.pop()()
         self.unread.clear()
+        self.arguments.clear()
 
 
 def _is_generator(x: object) -> bool:

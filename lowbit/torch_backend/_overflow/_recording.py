@@ -146,6 +146,8 @@ class Recorder(Watcher):
     ) -> None:
         self.judge.admit(call, wide, narrow)
         site = self.places.site("conversion", call.node)
+        if self.conversion is not None and storage in self.conversion.arguments:
+            site = site._replace(module="")  # No module that is kept wide would mend it.
         entry = _Entry(site, [], size=narrow.numel(), converted=True)
         # One rounding is much alike everywhere, and a weight is not in the cache.
         entry.sample, entry.source = _sample(narrow, every=4), _sample(wide, every=4)

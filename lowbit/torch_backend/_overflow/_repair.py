@@ -5,8 +5,8 @@ overflow is still there, "block.mlp" is tried instead, and then "block". Once it
 is kept, and the search goes on with the next harmful origin.
 
 When nothing is harmful, the result is compared with that of the whole model in float32, as `drift`
-would. While they disagree, the modules of the worst rows and of their causes are kept too. In the
-end, those that turn out not to be needed are dropped again.
+would. While they disagree, the modules in which the error begins are kept too, or else those of the
+worst rows. In the end, any that turn out not to be needed are dropped again.
 """
 
 from __future__ import annotations
@@ -32,6 +32,7 @@ from lowbit.torch_backend._overflow._narrow import Narrow
 if TYPE_CHECKING:
     from lowbit.torch_backend._overflow._drift import Run
 
+_LEAST_SHARE = 0.02
 _MOST_RETRIED = 16  # Of more names than this, none is dropped again: each takes a run.
 
 
@@ -202,6 +203,10 @@ class _Search:
         asked = [(row.added, name) for row in rows if (name := self._asked(row, before.names))]
         notable = max(asked[0][0] / 2, rows[0].added / 20) if asked else 0
         more = [name for added, name in asked if added >= notable] or [""]
+        begun = [(share, name) for name, share in report.modules.items() if name in self._paths]
+        begun = [each for each in begun if each[1] and not _is_kept(each[1], before.names)]
+        if begun and begun[0][0] >= _LEAST_SHARE:  # The worst rows may only amplify these.
+            more = [name for share, name in begun if share >= begun[0][0] / 4]
         while (after := self._extended(before.names, more)) is None:
             more = [next(self._outwards(name.rpartition(".")[0])) for name in more]
         return after
