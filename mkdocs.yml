@@ -39,6 +39,7 @@ nav:
       - stensor-rules.md
   - Find the overflow:
       - overflow.md
+      - overflow-drift.md
       - overflow-flan-t5.md
       - overflow-flax.md
       - formats.md

@@ -131,6 +131,11 @@ def tiny_bias(values):
     return run
 
 
+def scattered(x):
+    torch.full_like(x, 1e-30, dtype=torch.float32)  # The next buffer is likely to get its memory.
+    return torch.empty_like(x).index_copy(0, torch.arange(len(x)), x)
+
+
 def adam(**options):
     return lambda weights: torch.optim.Adam(weights, **options)
 
@@ -266,6 +271,7 @@ HEALTHY = {
     "all masked, by finfo": predicted(
         lambda x: x.masked_fill(x > 0, torch.finfo(x.dtype).min).softmax(-1), [1, 2]
     ),
+    "new memory": predicted(scattered, [1] * 512),
     "positions": predicted(lambda x: x * (torch.arange(9e4) * 2).sin()[-1], [1]),
     "rotary": predicted(lambda x: torch.view_as_complex(x.float() * 300).abs(), [[300, 2]]),
     "one tiny bias": single(tiny_bias([1e-9]), [1, 2, 3, 4]),

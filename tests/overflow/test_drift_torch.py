@@ -15,6 +15,7 @@ from torch.nn import functional
 
 import lowbit
 from lowbit import BF16, FP16, drift
+from lowbit.torch_backend import keep_in_fp32
 from tests.overflow import architectures
 from tests.overflow.networks import Net, nothing_is_left
 from tests.overflow.watching import line_of
@@ -112,6 +113,39 @@ def test_the_error_is_that_of_the_converted_model(dtype, sample):
         )
         assert report.worst.after < 0.5, f"{name}: {report}"
         assert (report.first, report.unsure) == (None, [])
+
+
+def test_gradients_that_meet_in_another_order_are_no_drift():
+    def gradient(x):
+        wide = x.float()
+        y = x + (wide * wide.square().mean().rsqrt()).to(x.dtype)
+        return torch.autograd.grad(y.sin().sum(), x)
+
+    rows = drift(gradient, FP16)(torch.randn(64, requires_grad=True))[1].rows
+    assert ("add", "backward") in [(row.op, row.phase) for row in rows]
+    assert max(row.after for row in rows) < 0.05
+
+
+def test_the_modules_in_which_the_error_begins_are_those_to_keep():
+    model = nn.Sequential(nn.Linear(64, 64), nn.LayerNorm(64), nn.Linear(64, 64))
+    model[0].bias.data += 64
+    x = torch.randn(8, 64).bfloat16().float()
+    report = drift(model, BF16)(x)[1]
+    assert (report.worst.module, report.worst.cause.module) == ("1", "0")
+    assert report.modules["0"] > 0.6
+    assert drift(keep_in_fp32(model, "0"), BF16)(x)[1].error < report.error / 10
+
+
+def test_under_torch_func_and_with_sparse_gradients():
+    layer, table = nn.Linear(8, 8), nn.Embedding(9, 8, sparse=True)
+
+    def gradients(x):
+        table(torch.tensor([1, 2])).square().sum().backward()
+        return torch.vmap(torch.func.grad(lambda y: layer(y).square().sum()))(x), table.weight.grad
+
+    for _ in range(2):  # The second time there are gradients to add to.
+        assert 0 < drift(gradients, FP16)(torch.randn(3, 8))[1].error < 2e-3
+    assert lowbit.watch(gradients, fits=FP16)(torch.randn(3, 8))[1].first is None
 
 
 class Counting(nn.Module):

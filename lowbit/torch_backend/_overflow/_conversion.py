@@ -7,6 +7,7 @@ the run writes to, and did not make, is copied first. Leaving the block brings a
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import operator
@@ -189,8 +190,10 @@ class Conversion:
                 storage[: backup.nbytes()].copy_(backup)
             for container in filter(None, self._empty):
                 container.clear()
-            while self._undo:
-                self._undo.pop()()
+            with contextlib.ExitStack() as every:  # Even if one fails.
+                for undo in self._undo:
+                    every.callback(undo)
+        self._undo.clear()
         self.unread.clear()
         self.arguments.clear()
 
@@ -210,7 +213,7 @@ def _saved(value: Any) -> Undo | None:
     if isinstance(value, CONTAINERS):
         content = list(value.items() if isinstance(value, dict) else value)
         return functools.partial(_refill, value, content)
-    if isinstance(value, Tensor) and value.is_leaf:
+    if isinstance(value, Tensor) and value.is_leaf and not _internals.is_functorch_wrapped(value):
         gradient = value.grad
         data = [x.data for x in (value, gradient) if x is not None]
         return functools.partial(_reset, value, gradient, data)

@@ -20,10 +20,11 @@ from lowbit.formats import _BY_DTYPE, Format
 from lowbit.overflow._watching import families, flow, origins
 from lowbit.overflow._watching.families import ELEMENTWISE, SHRINKING, VANISHING, F, Operation
 from lowbit.overflow._watching.flow import Taint
-from lowbit.overflow._watching.ledger import Excuse, Ledger, Origin, Site
+from lowbit.overflow._watching.ledger import Doubt, Excuse, Ledger, Origin, Site
 from lowbit.overflow._watching.measure import Measure, of_number
 from lowbit.overflow._watching.origins import Finding
 from lowbit.torch_backend import _internals
+from lowbit.torch_backend._overflow import _places
 from lowbit.torch_backend._overflow._clamps import Clamps
 from lowbit.torch_backend._overflow._measure import (
     FLOATS,
@@ -41,6 +42,7 @@ from lowbit.torch_backend._overflow._training import Training
 from lowbit.torch_backend._tensors import TENSORS
 
 _BLANK = Measure()
+_STENSOR = ("lowbit.stable", "lowbit.torch_backend._stable")
 _MOST_DISAGREEMENT = 0.1  # Between an opaque kernel's narrow and wide results.
 
 
@@ -186,6 +188,9 @@ class Judge:
         before = [x.excuse for taint in taints if taint for x in (*taint.carried, *taint.hidden)]
         if before and all(before):
             return before[0]
+        if self.ledger.fits is not None and _places.is_called_by(*_STENSOR):
+            reason = "an STensor's own arithmetic can't be predicted"
+            return Doubt(*self.places.site("STensor", call.node), reason)
         probes = self.training.probes(call, op, finding)
         return "probing" if probes else call.doubt
 

@@ -100,7 +100,8 @@ class Narrow:
         originals = {id(copies[id(x)]): x for x in call.written() if id(x) in copies}
         for x in originals.values():
             new = copies[id(x)]
-            x.resize_(new.shape).copy_(self.cast(new) if x.dtype is self.dtype else new)
+            x = x if x.shape == new.shape else x.resize_(new.shape)
+            x.copy_(self.cast(new) if x.dtype is self.dtype else new)
 
         def narrow(x: object) -> object:
             if id(x) in originals:

@@ -48,11 +48,11 @@ def callers_frame() -> FrameType | None:
     return frame
 
 
-def is_called_by(package: str) -> bool:
-    """Whether code of that package of torch's lies between here and the caller's."""
+def is_called_by(*packages: str) -> bool:
+    """Whether code of those packages lies between here and the caller's."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None and not _is_callers(frame.f_code.co_filename):
-        if frame.f_globals.get("__name__", "").startswith(package):
+        if frame.f_globals.get("__name__", "").startswith(packages):
             return True
         frame = frame.f_back
     return False

@@ -32,6 +32,7 @@ from lowbit.torch_backend._overflow._shadows import Shadows, can_shadow, laid_ou
 from lowbit.torch_backend._overflow._watcher import Watcher
 
 _FRESH = ("empty", "new_empty", "lift_fresh")
+_FILLING = (F.MOVE, F.SELECT, F.OTHER)
 
 
 class Predictor(Watcher):
@@ -43,6 +44,7 @@ class Predictor(Watcher):
         self.calls = [self._casts]
         self._truths: list[object] = []  # The wide results of the operation in hand.
         self._saw_narrow = False
+        self._unfilled = weakref.WeakSet[torch.UntypedStorage]()
         self._read_before = weakref.WeakSet[torch.UntypedStorage]()
 
     def _compute(self, call: Invocation) -> object:
@@ -209,7 +211,9 @@ class Predictor(Watcher):
         values = self._narrow.converted(everything)
         shadow = self._shadows.put(everything, values)
         shadow.doubt = self._shadows.doubted.pop(storage, None)
-        if any(x is each for each in call.operands):
+        # Arithmetic on new memory shows that a kernel has filled it, where no operator is seen.
+        fills = storage in self._unfilled and (call.traits.writes or call.traits.family in _FILLING)
+        if not fills and any(x is each for each in call.operands):
             self.judge.admit(call, everything, values)
         found = self.judged_as(x)
         # Most weights are read once. Memory that is given back at once is the fastest to get again.
@@ -327,7 +331,7 @@ class Predictor(Watcher):
 
     def _recast(self, source: Tensor, result: object, node: Backward) -> None:
         """For a cast that does nothing in the wide run, and for a gradient as it is stored."""
-        if not isinstance(result, Tensor) or not is_float(result) or not can_shadow(result):
+        if not is_float(result) or not can_shadow(result) or not can_shadow(source):
             return
         wide, asked = self._is_wide(node), self._casts.asked
         given = self._operand(source, Invocation(CAST, (source,), {}, None), [], wide)
@@ -342,8 +346,10 @@ class Predictor(Watcher):
 
     def _made(self, call: Invocation, result: object) -> None:
         """`result` is new memory. If it is narrow it needs no entry, and is converted when read."""
-        if not isinstance(result, Tensor) or not is_float(result) or not can_shadow(result):
+        if not is_float(result) or not can_shadow(result):
             return
+        if call.name.startswith(_FRESH[:2]):
+            self._unfilled.add(result.untyped_storage())
         left, lifted = self._casts.left_torch, call.name.startswith("lift")
         if lifted and left is not None and result.ndim:
             self.ledger.doubt(left, "values leave torch here, and others come back")

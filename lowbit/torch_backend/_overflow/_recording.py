@@ -3,7 +3,8 @@
 The third product on line 40 of "body.2" in the narrow run is paired with the third there in the
 wide run. So an operation that only one run has, in a branch on a dtype, disturbs no others. Casts
 between floats are such operations, as ``x.float()`` does nothing to float32. They are never paired:
-the wide value of a cast is that of its source.
+the wide value of a cast is that of its source. Nor are the sums of a backward pass, since those
+casts change the order in which gradients meet. Theirs is the sum of those of their terms.
 """
 
 from __future__ import annotations
@@ -26,6 +27,7 @@ from lowbit.overflow._drifting.analysis import Step
 from lowbit.overflow._drifting.gaps import Gap, Values
 from lowbit.overflow._drifting.results import Numbers, numbers_in
 from lowbit.overflow._watching.ledger import Ledger, Site
+from lowbit.torch_backend import _internals
 from lowbit.torch_backend._overflow._conversion import Conversion
 from lowbit.torch_backend._overflow._measure import FLOATS, holds_floats, storage_of, unobserved
 from lowbit.torch_backend._overflow._narrow import Narrow, is_float
@@ -44,7 +46,7 @@ class _Entry:
     size: int = 0
     layout: object = None
     source: Values | None = None  # For a cast or a conversion, the sample before it.
-    copies: int | None = None  # For a cast of all of an earlier result, that.
+    is_sum: bool = False  # Its wide value is the sum of those of its inputs.
     converted: bool = False
 
 
@@ -88,7 +90,8 @@ def numbers_of(result: object, copy: bool) -> Numbers:
 
 
 def _layout(x: Tensor) -> object:
-    return x.shape, x.stride(), x.storage_offset()
+    """Tensors on one storage that have the same layout have the same sample."""
+    return x.numel() if x.is_contiguous() else (x.shape, x.stride()), x.storage_offset()
 
 
 class Recorder(Watcher):
@@ -116,7 +119,14 @@ class Recorder(Watcher):
         super().before_step(optimizer)
 
     def _run(self, call: Invocation) -> object:
-        return super()._run(call) if self._narrow is None else self._narrow.run(call)
+        if self._narrow is None:
+            return super()._run(call)
+        try:
+            return self._narrow.run(call)
+        except NotImplementedError:
+            if call.node is None or self.conversion is None:  # A Python call is tried again whole.
+                raise
+            return self._narrow.run_wider(call, torch.float32)
 
     def _compute(self, call: Invocation) -> object:
         if self._judges:
@@ -170,7 +180,9 @@ class Recorder(Watcher):
     def _saw(self, call: Invocation, result: object, index: int) -> None:
         source = next(iter(call.operands), None)
         casts = call.name == "to" and all(map(is_float, (source, result)))
-        if not self._judges and (casts or not holds_floats(result)):
+        gathers = call.name == "add" and call.node is not None
+        gathers &= not isinstance(call.node, _internals.AccumulateGrad)
+        if not self._judges and (casts or gathers or not holds_floats(result)):
             return
         site = self.places.site(call.name, call.node)
         entry = _Entry(site, self._steps_of(call.operands) if self._judges else [])
@@ -185,8 +197,9 @@ class Recorder(Watcher):
                 result.numel(),
                 _layout(result),
             )
-            if casts and isinstance(source, Tensor):
-                self._note_cast(entry, source)
+            if casts or gathers:
+                entry.source = _sample(source) if casts and isinstance(source, Tensor) else None
+                entry.is_sum = not call.kwargs.get("alpha") and self._are_whole(call, entry)
             else:
                 entry.key = site, index, result.shape
             before = self._latest.get(storage) if call.traits.writes else None
@@ -194,10 +207,13 @@ class Recorder(Watcher):
                 place = self._add(_Entry(site._replace(op=""), [before, place]))
             self._latest[storage] = place
 
-    def _note_cast(self, entry: _Entry, source: Tensor) -> None:
-        entry.source = _sample(source)
-        if entry.inputs and self.entries[entry.inputs[0]].layout == _layout(source):
-            entry.copies = entry.inputs[0]
+    def _are_whole(self, call: Invocation, entry: _Entry) -> bool:
+        """Whether each operand is all of an earlier result, and as large as this one."""
+        earlier = [self.entries[each] for each in entry.inputs]
+        return len(earlier) == len(call.operands) and all(
+            isinstance(x, Tensor) and each.layout == _layout(x) and each.size == entry.size
+            for each, x in zip(earlier, call.operands)
+        )
 
     def escapes(self, x: Tensor) -> None:
         self._escaped += self._steps_of([x])
@@ -216,6 +232,7 @@ class Recorder(Watcher):
         return found
 
 
+@np.errstate(all="ignore")
 def paired(narrow: Recorder, wide: Recorder, fmt: Format) -> list[Step]:
     waiting: dict[_Key | None, deque[Values | None]] = defaultdict(deque)
     for entry in wide.entries:
@@ -224,8 +241,10 @@ def paired(narrow: Recorder, wide: Recorder, fmt: Format) -> list[Step]:
     steps: list[Step] = []
     truths: list[Values | None] = []
     for entry in narrow.entries:
-        if entry.copies is not None:
-            truth = truths[entry.copies]
+        if entry.is_sum:
+            terms = [x for i in entry.inputs if (x := truths[i]) is not None]
+            alike = len(terms) == len(entry.inputs) and len(set(map(len, terms))) == 1
+            truth = functools.reduce(np.add, terms) if alike else None
         else:
             truth = waiting[entry.key].popleft() if waiting.get(entry.key) else None
         truths.append(truth)
