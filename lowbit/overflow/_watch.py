@@ -26,7 +26,8 @@ def watch(
         fn: A torch or JAX function, or a module. A JAX function is traced, as by `jax.jit`, and
             is watched inside `jit`, `grad`, `vmap`, `scan`, `while_loop` and `cond`.
         fits: A `Format`, its name or a dtype. The report then predicts, from this run in a wider
-            dtype, what the model would do if it were converted whole, as by ``.half()``.
+            dtype, what the model would do if it were converted whole, as by ``.half()``. Each
+            operation then runs on narrow copies too, but `fn` is still called once.
 
     >>> import torch
     >>> def rms_norm(x):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 from lowbit.overflow._watching import origins
 from lowbit.overflow._watching.families import F
 from lowbit.overflow._watching.ledger import Ledger, Origin
@@ -139,6 +137,6 @@ def _in_optimizer(origin: Origin) -> str:
         return "give the optimizer an eps above zero, and check its gradients."
     return (
         f"keep the weights in float32 under autocast, or use lowbit's optimizers. In {fmt} an eps "
-        f"below {fmt.min_subnormal:.1g} is 0, and so is the square of a gradient below "
-        f"{math.sqrt(fmt.min_subnormal):.1g}: Adam needs an eps of at least 1e-4 there."
+        f"below {fmt.min_subnormal:.1g} is 0, and so are the squares of small gradients. A larger "
+        "eps only avoids the NaN."
     )
