@@ -151,26 +151,23 @@ def watching_jax():
 
 def narrowing_jax():
     model, x = Transformer(None), jax.random.normal(jax.random.key(0), (4, 128, 512))
-    wide = jax.jit(model.init)(jax.random.key(1), x), x
+    wide, jitted = (jax.jit(model.init)(jax.random.key(1), x), x), jax.jit(model.apply)
     rows = []
-    for name, function in (("forward", model.apply), ("gradient", jax.grad(model.apply))):
-        jitted = jax.jit(function)
-        tools = {
-            "float16": lowbit.watch(jitted, fits="fp16"),
-            "bfloat16": lowbit.drift(jitted, "bf16"),
+    for name, dtype, tool in (
+        ("watch(fits=FP16)", jnp.float16, lowbit.watch(jitted, fits="fp16")),
+        ("drift(BF16)", jnp.bfloat16, lowbit.drift(jitted, "bf16")),
+    ):
+        narrow = jax.tree.map(lambda leaf, dtype=dtype: leaf.astype(dtype), wide)
+        calls = {
+            "plain": lambda n=narrow: jax.block_until_ready((jitted(*wide), jitted(*n))),
+            "tool": lambda tool=tool: str(jax.block_until_ready(tool(*wide))[1]),
         }
-        row = [name, 1.5]
-        for dtype, tool in tools.items():
-            narrow = jax.tree.map(lambda leaf, dtype=dtype: leaf.astype(dtype), wide)
-            calls = {
-                "plain": lambda f=jitted, n=narrow: jax.block_until_ready((f(*wide), f(*n))),
-                "tool": lambda tool=tool: str(jax.block_until_ready(tool(*wide))[1]),
-            }
-            times = best_times(calls, rounds=3)
-            row.append(times["tool"] / times["plain"])
-        rows.append(row)
-    header = ["pass", "target", "watch(fits=FP16)", "drift(BF16)"]
-    print_table("The same: time over the plain wide and narrow runs together", header, rows)
+        times = best_times(calls, rounds=5)
+        rows.append([name, times["plain"] * 1e3, times["tool"] / times["plain"]])
+    header = ["tool", "plain, ms", "with its report"]
+    print_table(
+        "The same, forward: time over the plain wide and narrow runs together", header, rows
+    )
 
 
 if __name__ == "__main__":

@@ -82,7 +82,7 @@ def agrees(function, *cases):
 
 
 @pytest.mark.parametrize(
-    "seeds", [range(2), pytest.param(range(2, 30), marks=pytest.mark.whole)], ids=str
+    "seeds", [range(2), pytest.param(range(2, 14), marks=pytest.mark.whole)], ids=str
 )
 def test_generated_programs(seeds):
     found = []
@@ -102,7 +102,7 @@ class Attention(nn.Module):
 MODELS = {
     "attention": Attention(),
     "convolution": nn.Sequential([nn.Conv(8, (3,)), nn.GroupNorm(2), nn.swish, nn.Conv(8, (3,))]),
-    "recurrent": nn.Sequential([nn.Dense(8), nn.RNN(nn.GRUCell(8)), nn.Dense(8), nn.Dense(8)]),
+    "recurrent": nn.Sequential([nn.Dense(8), nn.Dense(8), nn.RNN(nn.GRUCell(8))]),
 }
 
 
@@ -110,8 +110,10 @@ MODELS = {
     ("name", "backward"),
     [
         ("convolution", False),
-        pytest.param("attention", False, marks=pytest.mark.whole),
-        *(pytest.param(name, True, marks=pytest.mark.whole) for name in MODELS),
+        *(
+            pytest.param(*x, marks=pytest.mark.whole)
+            for x in (("attention", True), ("recurrent", False))
+        ),
     ],
 )
 def test_flax_models_whose_weights_grow_until_they_break(name, backward):

@@ -162,7 +162,7 @@ def compiled(
 
     def attempt(held: Held, nest: object, traced: tuple[type, ...]) -> tuple[Any, Found]:
         shell, arrays, objects = emptied(nest, traced)
-        numbers = tuple(i for i, x in enumerate(arrays) if type(x) is float)
+        numbers = tuple(i for i, x in enumerate(arrays) if not isinstance(x, ARRAY_TYPES))
         key = run, setting, numbers, _native.enabled, _Constants(held)
         results, outputs, found = program(key, shell, arrays)
         (result, state), _ = results.filled(outputs)

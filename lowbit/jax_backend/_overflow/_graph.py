@@ -206,7 +206,7 @@ class Graph(Walk[Node]):
             node = max(node.maker.inputs, key=lambda x: (not _is_spread(x), x.size))
         if clamp and node.probe and not node.masked and fmt in origins.ending_near(fmt.max):
             probe = self._probe(node.size, "float32", fmt)
-            cast.clamp = probe and Clamp(clamp, node, probe)
+            cast.clamp = Clamp(clamp, node, probe) if probe else None
 
     def _control_flow(self, step: Step, flow: Flow) -> None:
         outer = self._block

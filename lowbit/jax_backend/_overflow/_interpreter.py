@@ -72,8 +72,9 @@ class _Frame:
     clock: tuple[Any, ...]  # The iteration of each loop around it, and 0 for a shard_map.
 
     def inside(self, *iteration: object) -> _Frame:
-        copies = {name: {**getattr(self, name)} for name in ("values", "surveys", "masks")}
-        return dataclasses.replace(self, clock=self.clock + iteration, **copies)
+        values, surveys, masks = {**self.values}, {**self.surveys}, {**self.masks}
+        clock = self.clock + iteration
+        return _Frame(self.rounding, self.sampling, self.most_turns, values, surveys, masks, clock)
 
     def read(self, node: Node) -> Any:
         return self.values[node] if node.literal is None else node.literal.astype(node.held)
@@ -197,7 +198,7 @@ class _Frame:
         declared = step.loss and step.outputs[0].probe and _register.declaration(step.eqn, given)
         if declared:
             op, call = declared
-            self.survey(step.outputs[0].probe, op.kept(ARRAYS, call, outputs))
+            self.survey(step.outputs[0].probe, jnp.asarray(op.kept(ARRAYS, call, outputs)))
 
     def _mask(self, step: Step, node: Node, operands: list[jax.Array]) -> None:
         masks = [self.masks.get(each) for each in step.inputs]

@@ -57,7 +57,7 @@ class Pairs:
                 self._join(step, alike[key][seen[key]])
                 seen[key] += 1
             else:  # The line takes a branch on the dtype.
-                other = by_inputs.get((key, *map(self.nodes.get, _variables(step))))  # type: ignore[arg-type]
+                other = by_inputs.get((key, *map(self.nodes.get, _variables(step))))
                 if other is not None:
                     self._join(step, other)
 
