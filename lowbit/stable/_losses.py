@@ -46,7 +46,8 @@ _DEGREES = {
 _DEGREE = 4
 
 
-def _is_pole_of_gamma(xp: Any, x: Array) -> Any:
+def _is_pole_of_gamma(xp: Any, *operands: Array) -> Any:
+    x = operands[-1]
     return (x <= 0) & (x == xp.round(x))
 
 
@@ -57,7 +58,7 @@ def _is_pole_of_zeta(xp: Any, x: Array, start: Array) -> Any:
 _POLES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["lgamma", "digamma"], _is_pole_of_gamma),
     "mvlgamma": lambda xp, x: abs(x) < 2.0**60,
-    "polygamma": lambda xp, *operands: _is_pole_of_gamma(xp, operands[-1]),
+    "polygamma": _is_pole_of_gamma,
     **dict.fromkeys(["zeta", "special_zeta"], _is_pole_of_zeta),
 }
 

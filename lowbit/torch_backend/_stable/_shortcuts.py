@@ -171,23 +171,13 @@ def dispatched(operator: object, args: Args) -> Stored | None:
     return None if operation == ADD and is_for_plain_leaf() else shortcut(operation, a, b)
 
 
-def _needs_autograd(operation: int, a: object, b: object) -> bool:
-    return bool(
-        (_internals.any_requires_grad(a, b) and torch.is_grad_enabled())
-        or _internals.forward_mode_is_on()
-        or _internals.jit_is_tracing()
-        or (operation == MATMUL and _internals.autocast_is_on())
-    )
-
-
-def _simply(operation: int, method: Callable[..., Tensor], a: Any, b: Any, flip: bool) -> Tensor:
-    """``method(a, b)`` of floats that need no help on their way to autograd."""
-    if not _needs_autograd(operation, a, b):
-        made = shortcut(operation, b, a) if flip else shortcut(operation, a, b)
-        if made is not None:
-            return made
+def _passes(*operands: object) -> bool:
+    """Whether the only mode is that of `stabilize`, and has nothing to do for these."""
+    mode = _internals.function_mode_at(0)
+    if _internals.function_mode_count() > 1 or not isinstance(mode, StabilizingMode):
+        return False
     with _internals.no_torch_function():
-        return method(a, b)
+        return mode.lets_pass(*operands)
 
 
 def operator(operation: int | None, name: str) -> Callable[[Tensor, object], Tensor]:
@@ -213,15 +203,24 @@ def operator(operation: int | None, name: str) -> Callable[[Tensor, object], Ten
         kind = type(other)
         if not (kind is type(self) or kind in _OPERANDS or (kind is int and not is_big_int(other))):
             return the_long_way(self, other)
+        has_mode = _internals.function_mode_is_on()
+        if has_mode and not _passes(self, other):
+            return inherited(self, other)
+        if not (
+            has_mode
+            or (_internals.any_requires_grad(self, other) and torch.is_grad_enabled())
+            or _internals.forward_mode_is_on()
+            or _internals.jit_is_tracing()
+            or (operation == MATMUL and _internals.autocast_is_on())
+        ):
+            made = (
+                shortcut(operation, other, self) if reflected else shortcut(operation, self, other)
+            )
+            if made is not None:
+                return made
         if _internals.dispatch_mode_count():
             return inherited(self, other)
-        if not _internals.function_mode_is_on():
-            return _simply(operation, inherited, self, other, reflected)
-        mode = _internals.function_mode_at(0)
-        if _internals.function_mode_count() == 1 and isinstance(mode, StabilizingMode):
-            with _internals.no_torch_function():
-                if mode.lets_pass(self, other):
-                    return _simply(operation, inherited, self, other, reflected)
-        return inherited(self, other)
+        with _internals.no_torch_function():
+            return method(self, other) if has_mode else inherited(self, other)
 
     return method
