@@ -147,7 +147,7 @@ def test_attention():
     use_recipe(model, "mxfp4")
     kernel = np.asarray(model.out.kernel[...]).reshape(32, 32)
     assert error(model.out(X.reshape(24, 4, 8)), layer("mxfp4")(X, kernel.T)) < 1e-6
-    assert len(use_recipe(model, None)) == 4
+    assert use_recipe(model, None) == quantize_model(plain, "mxfp8")
 
 
 def test_a_layer_that_would_not_follow_is_refused_before_any_is_changed():

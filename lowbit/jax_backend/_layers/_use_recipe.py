@@ -18,7 +18,7 @@ from lowbit._arguments import as_uint64
 from lowbit._models._bypassed import warn_of_bypassed
 from lowbit._models._choice import Layer, PatternsLike
 from lowbit.jax_backend import _shards
-from lowbit.jax_backend._layers._choice import chosen_among, layers, variables
+from lowbit.jax_backend._layers._choice import chosen_among, is_general, layers
 from lowbit.layers import Recipe, as_recipe, linear
 from lowbit.layers._recipes import RecipeLike
 from lowbit.layers._training import is_random
@@ -129,11 +129,8 @@ def _stream(layer: Layer[Any], seed: int) -> RecipeDot.Stream:
 
 def _layers(model: nnx.Module) -> list[Layer[nnx.Module]]:
     """The plain linear layers, and the general ones of which attention is made."""
-    found = [layer for layer in layers(model) if not layer.is_embedding]
-    for path, holder, attribute, _ in variables(model):
-        if isinstance(holder, nnx.LinearGeneral) and attribute == "kernel" and not holder.batch_axis:
-            found.append(Layer(path, holder, attribute, transposed=True))
-    return found
+    found = layers(model, general=True)
+    return [x for x in found if isinstance(x.module, nnx.Linear) or is_general(x.module)]
 
 
 def _undo(model: nnx.Module, found: list[Layer[nnx.Module]], skip: PatternsLike) -> list[str]:
