@@ -25,27 +25,29 @@ plugins:
             docstring_options: {warn_missing_types: false}
 nav:
   - index.md
-  - Round:
-      - rounding.md
-      - random-stream.md
-      - frameworks.md
-      - quantization.md
-      - linear.md
+  - Run a model packed:
       - models.md
+      - linear.md
+  - Train in few bits:
       - training.md
       - optimizers.md
-  - Stay in range:
-      - stensor.md
-      - stensor-rules.md
-  - Find the overflow:
+  - Convert:
+      - command-line.md
+      - checkpoints.md
+  - Find an overflow or drift:
       - overflow.md
       - overflow-drift.md
       - overflow-flan-t5.md
       - overflow-flax.md
       - formats.md
-  - Model files:
-      - command-line.md
-      - checkpoints.md
+  - Stay in range:
+      - stensor.md
+      - stensor-rules.md
+  - Round and quantize:
+      - rounding.md
+      - random-stream.md
+      - quantization.md
+      - frameworks.md
   - performance.md
   - plugins.md
   - api.md

@@ -89,15 +89,16 @@ class _Operator(Generic[Plan]):
         return _partitioned(bind, mesh, self._spec(call), shapes)(*operands)
 
     def _spec(self, call: Call[Plan]) -> Sequence[Any]:
-        """How the results are split on a mesh with explicit axes."""
+        """How the results are split on a mesh with explicit axes: as the first array is.
+
+        An axis that the second array gives them, as a weight's rows do, is split as it is there.
+        """
         spec, *others = (list(jax.typeof(x).sharding.spec) for x in call.arrays)
-        for first, second, *_, result in self.op.splits(call) if self.op.maps_first else ():
+        for first, second, *_, result in self.op.splits(call):
             if first is None and second is not None and result is not None:
-                names = others[0][second[0]]
-                spec[result[0]] = None
-                spec[result[0]] = (
-                    None if set(jax.tree.leaves(names)) & set(jax.tree.leaves(spec)) else names
-                )
+                spec[result[0]], names = None, others[0][second[0]]
+                if set(jax.tree.leaves(names)).isdisjoint(jax.tree.leaves(spec)):
+                    spec[result[0]] = names
         return spec[: call.examples] if self.op.reduces else spec
 
     def _eagerly(self, *operands: jax.Array, settings: _Settings) -> list[jax.Array]:

@@ -9,8 +9,10 @@
 #include "arrays.h"
 #include "dispatch.h"
 #include "linear/linear.h"
+#include "optimizers/step.h"
 #include "overflow/survey.h"
 #include "stable/operations.h"
+#include "training/rotate.h"
 
 namespace {
 
@@ -111,9 +113,49 @@ void serve_stensor() {
   write(out), write(of_out);
 }
 
+// Steps one row of weights in place. An array of the state that the rule lacks comes empty.
+template <class Rule>
+void serve_step() {
+  const auto rule = read<Rule>();
+  const auto to_float16 = read_fields<Conversion>();
+  const auto stream = read<Stream>();
+  const Dtype dtype = Dtype(read<int64_t>()[0]);
+  auto weights = read<uint8_t>(), gradients = read<uint8_t>();
+  std::vector<uint8_t> state[4];
+  for (auto& each : state) each = read<uint8_t>();
+  const auto at = [&](int i) { return state[i].empty() ? nullptr : state[i].data(); };
+  const size_t count = weights.size() / size_of(dtype);
+  const Parameter parameter{dtype,
+                            dtype,
+                            &to_float16.encoding,
+                            weights.data(),
+                            gradients.data(),
+                            weights.data(),
+                            {at(0), at(1)},
+                            count,
+                            stream[0],
+                            {at(2), at(3)},
+                            at(2) ? count : 0,
+                            0};
+  step(rule[0], {Shard{parameter, count, 0}}, kThreads);
+  write(weights);
+  for (const auto& each : state) write(each);
+}
+
+void serve_rotation() {
+  const Rotation rotation = Rotation::from_words(read<int64_t>());
+  const auto in = read<char>();
+  const auto signs = read<float>();
+  std::vector<float> out(rotation.matrices * rotation.groups() * rotation.size * rotation.columns);
+  rotate(rotation, in.data(), signs.data(), out.data(), kThreads);
+  write(out);
+}
+
 const std::map<std::string, void (*)()> kServices = {
-    {"rounding", serve_rounding}, {"quantization", serve_quantization}, {"linear", serve_linear},
-    {"survey", serve_survey},     {"stensor", serve_stensor},
+    {"rounding", serve_rounding}, {"quantization", serve_quantization},
+    {"linear", serve_linear},     {"survey", serve_survey},
+    {"stensor", serve_stensor},   {"Adam", serve_step<AdamRule>},
+    {"Sgd", serve_step<SgdRule>}, {"rotation", serve_rotation},
 };
 
 }  // namespace

@@ -10,11 +10,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from scipy.linalg import hadamard
 
 import lowbit
 from lowbit import E4M3, _native
 from lowbit._conversion import FLOAT_DTYPES, Conversion, code_dtype
+from lowbit._stream import Stream
 from lowbit.numpy_backend._backend import NUMPY
+from lowbit.optimizers import _ops as steps
+from lowbit.optimizers._rules import Adam, Sgd
 from lowbit.overflow import _ops as surveys
 from lowbit.quantization import _native as packing
 from lowbit.quantization._plan import Quantization
@@ -173,6 +177,37 @@ def test_neon_computes_on_stensors(arm, function):
     mantissas, exponents = ask([*arm, "neon"], "stensor", [request])
     got = np.frombuffer(mantissas, np.float32) * 2.0 ** np.frombuffer(exponents, np.int32)
     assert np.allclose(got, function(a * 2.0**of_a, b * 2.0**of_b).ravel(), rtol=1e-6, atol=0)
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES[:3])
+@pytest.mark.parametrize("kind", ["Adam", "Adam in 8 bits", "Sgd"])
+def test_neon_steps_as_this_processor_does(arm, kind, dtype):
+    rule = Adam(1, 0.9, 0.1, 0.99, 0.01, 1.5, 1e-8, 0.01, 0.999)
+    weights, gradients = (layers.normal(1001, dtype=dtype, seed=seed) for seed in (0, 1))
+    moment = abs(layers.normal(1001, dtype="float32" if dtype == "float32" else "bfloat16", seed=2))
+    op, plan, state = steps.STEP, steps.Step(rule), [moment, moment]
+    if kind == "Sgd":
+        plan, state = steps.Step(Sgd(1, 0.01, 0.9, 1, 0.9, 0.1)), [moment]
+    if kind == "Adam in 8 bits":
+        codes, scales = (np.arange(1001) % 99 + 1).astype(np.uint8), np.full(32, 120, np.uint8)
+        op, plan, state = steps.STEP_IN_BLOCKS, steps.Step(rule, 1), [codes, codes, scales, scales]
+    described = np.float32(plan.rule), np.int32(_native.fields(steps._TO_FLOAT16))
+    request = [*described, np.uint64([KEY, 64]), [FLOAT_DTYPES.index(dtype)], weights, gradients]
+    answers = ask([*arm, "neon"], type(plan.rule).__name__, [[*request, *[*state, *[[]] * 3][:4]]])
+    arrays = [each.copy() for each in (weights, gradients, *state)]
+    expected = NUMPY._run(op, Call(plan, arrays, Stream((KEY, 64))))
+    assert list(filter(None, answers)) == [array.tobytes() for array in expected]
+
+
+@pytest.mark.parametrize("dtype", FLOAT_DTYPES[:3])
+@pytest.mark.parametrize("size", [2, 16, 32])
+def test_neon_rotates(arm, size, dtype):
+    x, signs = layers.normal(70, 37, dtype=dtype), np.sign(layers.normal(size, seed=1))
+    request = [FLOAT_DTYPES.index(dtype), 1, *x.shape, size], x, signs
+    (answer,) = ask([*arm, "neon"], "rotation", [request])
+    groups = np.pad(x.astype(np.float64), [(0, -70 % size), (0, 0)]).reshape(-1, size, 37)
+    expected = hadamard(size) @ (signs[:, None] * groups)
+    assert np.allclose(np.frombuffer(answer, np.float32), expected.ravel(), atol=1e-5)
 
 
 @pytest.mark.parametrize(("cpu", "best"), [("Nehalem", "baseline"), ("Haswell", "avx2")])
