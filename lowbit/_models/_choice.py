@@ -30,7 +30,6 @@ class Layer(Generic[ModuleT]):
         attribute: Which attribute of `module` holds the weight.
         transposed: Whether its last two axes are [in, out].
         stacked: Whether a first axis counts experts, or layers that are scanned over.
-        on_request: Whether it is chosen only where `include` names it.
     """
 
     path: str
@@ -39,7 +38,6 @@ class Layer(Generic[ModuleT]):
     transposed: bool = False
     stacked: bool = False
     is_embedding: bool = False
-    on_request: bool = False
 
     @property
     def weight_name(self) -> str:
@@ -82,9 +80,7 @@ def choose(
 
     def is_chosen(same: list[Layer[ModuleT]]) -> bool:
         own = {layer.weight_name for layer in same}
-        is_ordinary = own.isdisjoint(tied) and not (
-            same[0].on_request or any(map(_has_a_role, same))
-        )
+        is_ordinary = own.isdisjoint(tied) and not any(map(_has_a_role, same))
         return own.isdisjoint(skipped) and (is_ordinary or not own.isdisjoint(included))
 
     if included and included.isdisjoint(layer.weight_name for layer in layers):

@@ -15,6 +15,7 @@ from scipy.linalg import hadamard
 import lowbit
 from lowbit import E4M3, _native
 from lowbit._conversion import FLOAT_DTYPES, Conversion, code_dtype
+from lowbit._op import Call
 from lowbit._stream import Stream
 from lowbit.numpy_backend._backend import NUMPY
 from lowbit.optimizers import _ops as steps
@@ -206,7 +207,7 @@ def test_neon_rotates(arm, size, dtype):
     request = [FLOAT_DTYPES.index(dtype), 1, *x.shape, size], x, signs
     (answer,) = ask([*arm, "neon"], "rotation", [request])
     groups = np.pad(x.astype(np.float64), [(0, -70 % size), (0, 0)]).reshape(-1, size, 37)
-    expected = hadamard(size) @ (signs[:, None] * groups)
+    expected = hadamard(size) @ (signs[:, None] * groups) / np.sqrt(size)
     assert np.allclose(np.frombuffer(answer, np.float32), expected.ravel(), atol=1e-5)
 
 

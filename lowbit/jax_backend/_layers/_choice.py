@@ -14,7 +14,7 @@ from lowbit._models._choice import Layer, PatternsLike, choose, joined
 
 def chosen(model: nnx.Module, skip: PatternsLike, include: PatternsLike) -> list[Layer[nnx.Module]]:
     """The layers to pack, in the model's order."""
-    found = [layer for layer in layers(model, general=True) if not _has_batch_axes(layer.module)]
+    found = [layer for layer in layers(model) if not _has_batch_axes(layer.module)]
     return chosen_among(model, found, skip, include)
 
 
@@ -28,18 +28,15 @@ def chosen_among(
     return choose(found, [name for each in owners.values() for name in each], tied, skip, include)
 
 
-def layers(model: nnx.Module, general: bool = False) -> list[Layer[nnx.Module]]:
-    """Every `nnx.Linear` and `nnx.Embed` that is not yet packed, under each of its names.
-
-    With `general`, so is every `nnx.LinearGeneral`, of which attention is made.
-    """
+def layers(model: nnx.Module) -> list[Layer[nnx.Module]]:
+    """Every `Linear`, `LinearGeneral` and `Embed` not yet packed, under each of its names."""
     if not isinstance(model, nnx.Module):
         raise TypeError(f"model must be a flax.nnx.Module, got {kind_of(model)}")
     found: list[Layer[nnx.Module]] = []
     for path, holder, attribute, variable in variables(model):
         if isinstance(holder, nnx.Linear) and attribute == "kernel":
             found.append(Layer(path, holder, attribute, True, stacked=len(variable.shape) > 2))
-        elif general and isinstance(holder, nnx.LinearGeneral) and attribute == "kernel":
+        elif isinstance(holder, nnx.LinearGeneral) and attribute == "kernel":
             found.append(Layer(path, holder, attribute, True))
         elif isinstance(holder, nnx.Embed) and attribute == "embedding":
             found.append(Layer(path, holder, attribute, is_embedding=True))

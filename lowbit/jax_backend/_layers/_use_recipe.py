@@ -129,7 +129,7 @@ def _stream(layer: Layer[Any], seed: int) -> RecipeDot.Stream:
 
 def _layers(model: nnx.Module) -> list[Layer[nnx.Module]]:
     """The plain linear layers, and the general ones of which attention is made."""
-    found = layers(model, general=True)
+    found = layers(model)
     return [x for x in found if isinstance(x.module, nnx.Linear) or is_general(x.module)]
 
 

@@ -27,7 +27,10 @@ class _Namespace:
         if name in _NAMESPACES:
             return _Namespace(f"{name}.")
         library: Any = autoray()
-        found = library.get_lib_fn("jax", name)
+        try:
+            found = library.get_lib_fn("jax", name)
+        except ImportError as error:  # Other tools ask every module for names of their own.
+            raise AttributeError(name) from error
         # A random draw changes a global key, which must not be traced.
         is_pure = callable(found) and not isinstance(found, type) and not name.startswith("random.")
         return functools.partial(call, found) if is_pure else found
