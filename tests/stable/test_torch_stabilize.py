@@ -105,8 +105,13 @@ def saving_nothing(function, *args):
     return checkpoint(function, *args, use_reentrant=False)
 
 
+def attend(x):
+    return nn.functional.scaled_dot_product_attention(x, x, x)
+
+
 RECOMPUTED = {
     "function": Exp.apply,
+    "attention": lambda w: saving_nothing(lambda: attend(w.exp().view(2, 1, 1, 1)).view(2)),
     "reentrant": lambda w: reentrant(torch.exp, w),
     "checkpoint": lambda w: saving_nothing(torch.exp, w),
     "closure in a checkpoint": lambda w: saving_nothing(lambda x: x * w.exp(), torch.ones(2)),

@@ -180,7 +180,7 @@ class _Lifting(StabilizingMode):
             _refuse_unruled(self.options.strict)
             return result
         if self.later is None:  # torch.compile made the mode, and has left this call to Python.
-            self.later = Later(functools.partial(_enter, self.options))
+            self.later = Later(functools.partial(_enter_again, self.options))
         if _options.current() is None:
             with _options.applied(self.options):
                 return self.__torch_function__(func, types, args, kwargs)
@@ -198,12 +198,18 @@ class _Lifting(StabilizingMode):
 
 
 def _enter(options: Options, fn: Callable[..., Value], /, *args: object, **kwargs: object) -> Value:
-    later = Later(functools.partial(_enter, options))
+    later = Later(functools.partial(_enter_again, options))
     with _options.applied(options), _Lifting(options, later):
         result = fn(*args, **kwargs)
     with _internals.no_torch_function():
         later.follow(_internals.tree_leaves(result))
     return result
+
+
+def _enter_again(options: Options, fn: Function, /, *args: object) -> object:
+    """A backward pass that an STensor starts has subclasses switched off."""
+    with _internals.with_torch_function():
+        return _enter(options, fn, *args)
 
 
 def _versioned_copy(x: Value) -> Value:
