@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
+import _signal  # type: ignore[import-not-found]  # `signal` adds enums, at ten times the cost.
 import signal
 import threading
-
-# `signal` wraps these two to give enums, which takes ten times as long as they do.
-from _signal import getsignal
-from _signal import signal as set_handler  # type: ignore[import-not-found]
 
 # Ctrl-C, and those by which a scheduler or a timer has a program save its state or give up.
 _SIGNALS = [int(x) for x in (signal.SIGINT, signal.SIGTERM, signal.SIGALRM, signal.SIGUSR1)]
@@ -23,15 +20,15 @@ class held:
             return
         try:
             for number in _SIGNALS:
-                if callable(handler := getsignal(number)):
+                if callable(handler := _signal.getsignal(number)):
                     self._handlers.append((number, handler))
-                    set_handler(number, lambda number, _: came.append(number))
+                    _signal.signal(number, lambda number, _: came.append(number))
         except BaseException:  # From a handler that is not yet held.
             self.__exit__()
             raise
 
     def __exit__(self, *exception: object) -> None:
         for number, handler in reversed(self._handlers):
-            set_handler(number, handler)
+            _signal.signal(number, handler)
         for number in self._came:
             signal.raise_signal(number)

@@ -113,6 +113,20 @@ def test_the_plot_has_the_ranges_and_the_limits(report, tmp_path):
     assert "small" in [label.get_text() for label in axes.get_yticklabels()]
 
 
+@pytest.mark.parametrize("depth", [1, 3])
+def test_the_plot_of_a_large_model_has_few_rows_and_names_the_harmful_one(depth):
+    layers = [nn.Hardtanh(-9e3, 9e3) for _ in range(300)]
+    layers[123] = nn.Linear(1, 1).half()
+    layers[123].weight.data.fill_(300)
+    layers[124:] = [nn.ReLU() for _ in layers[124:]]
+    for _ in range(depth - 1):
+        layers = [nn.Sequential(*layers[start : start + 4]) for start in range(0, len(layers), 4)]
+    report = watch(nn.Sequential(*layers))(torch.tensor([300.0]).half())[1]
+    labels = [label.get_text() for label in report.plot().axes[0].get_yticklabels()]
+    assert 10 < len(labels) < 40
+    assert report.first.module in labels
+
+
 def test_an_empty_report():
     report = watch(lambda x: x)(torch.ones(1))[1]
     assert (report.events, report.first, report.ranges, report.loss_scale) == ([], None, [], None)

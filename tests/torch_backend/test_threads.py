@@ -116,7 +116,7 @@ def test_ctrl_c_at_any_line_of_starting_or_ending_leaves_nothing():
     net, x = Net().half(), half(1, 1)
     watched = watch(lambda x: x + 1, fits="fp16")
     watched(x)
-    filters, files = list(warnings.filters), ("_switches.py", "_session.py")
+    filters, files = list(warnings.filters), ("_switches.py", "_session.py", "_api.py")
 
     def interrupted_at(step):
         steps = itertools.count()

@@ -25,8 +25,8 @@ def draw(analysis: Analysis) -> Figure:
         return min(max(error, low), high)
 
     figure = NotebookFigure(figsize=(11, 4.2 + 0.25 * max(len(rows), 3)), layout="constrained")
-    upper, lower = figure.subfigures(2, height_ratios=[3.2, 1 + 0.25 * max(len(rows), 3)])
-    course, worst = upper.subplots(), lower.subplots()
+    grid = figure.add_gridspec(2, height_ratios=[3.2, 1 + 0.25 * max(len(rows), 3)])
+    course, worst = (figure.add_subfigure(grid[row]).subplots() for row in range(2))
     points = [(place, shown(error)) for place, error in analysis.course]
     course.plot(*(zip(*points) if points else ([], [])), ".-", color=BLUE, linewidth=0.5, ms=3)
     course.axhline(analysis.fmt.unit_roundoff, color="0.4", ls=":", label="one rounding, at most")

@@ -70,9 +70,14 @@ class DriftReport(Report):
 
     def _content(self) -> dict[str, object]:
         rows = [_as_json(row) for row in self.rows]
-        own = {"format": self.format.name, "error": _finite(self.error), "rows": rows}
-        own |= {"worst": rows[0] if rows else None, "modules": self.modules}
-        return {**super()._content(), **own}
+        return {
+            **super()._content(),
+            "format": self.format.name,
+            "error": _finite(self.error),
+            "worst": rows[0] if rows else None,
+            "rows": rows,
+            "modules": self.modules,
+        }
 
     def _figure(self) -> Figure:
         from lowbit.overflow._drifting import plot
@@ -80,7 +85,7 @@ class DriftReport(Report):
         return plot.draw(self._analysis())
 
     def _lines(self) -> list[str]:
-        ledger, (worst, *others) = self._ledger(), self.rows or [None]
+        ledger, worst, others = self._ledger(), self.worst, self.rows[1:]
         if math.isnan(self.error):
             lines = [f"The runs in {self.format} and in the wide dtype could not be compared."]
         elif math.isinf(self.error):
@@ -93,7 +98,7 @@ class DriftReport(Report):
                 cause = worst.cause
                 at = f", at {wording.shortened(cause.source)}" if cause.source else ""
                 lines.append(f"  It amplifies the rounding in {wording.place(cause)}{at}")
-            notable = [row for row in others if row and row.added >= worst.added / 10]
+            notable = [row for row in others if row.added >= worst.added / 10]
             lines += [f"Next: {_growth(row)}" for row in notable[:_MOST_LISTED]]
             if self.first is None:
                 lines += self._advice(worst)

@@ -49,7 +49,8 @@ def compare_results(wide: Numbers, narrow: Numbers, fmt: Format, ledger: Ledger)
         reason = "fn returns nothing to compare: have it return its outputs or its gradients"
         ledger.doubt(NOWHERE, reason)
         return None
-    rest = _compared(*([x.astype(np.float64) for x in n.others] for n in (wide, narrow)), fmt)
+    given, found = ([x.astype(np.float64) for x in each.others] for each in (wide, narrow))
+    rest = _compared(given, found, fmt)
     if rest is None or rest.off or wide.texts != narrow.texts:
         ledger.note("The integers or the text in the result differ between the runs.")
     if not wide.floats:

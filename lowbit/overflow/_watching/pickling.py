@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from lowbit.overflow._watching.families import F
+from lowbit.overflow._watching.families import Family
 from lowbit.overflow._watching.ledger import Ledger, Origin, Site
 from lowbit.overflow._watching.origins import Finding
 
@@ -51,7 +51,7 @@ def loaded(state: dict[str, Any]) -> Ledger:
     origins = []
     for place, each in enumerate(state["origins"]):
         site, finding = Site(*each["site"]), Finding(**each["finding"])
-        origin = Origin(ledger, site, F[each["family"]], each["format"], finding)
+        origin = Origin(ledger, site, Family[each["family"]], each["format"], finding)
         vars(origin).update({name: each[name] for name in _OF_ORIGIN}, when=(place,))
         ledger.origins[site, str(place)] = origin
         origins.append(origin)

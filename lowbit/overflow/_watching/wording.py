@@ -9,6 +9,7 @@ from typing import Protocol
 from lowbit.overflow._text import counted, percent
 from lowbit.overflow._watching import advice
 from lowbit.overflow._watching.ledger import Ledger, Origin
+from lowbit.overflow._watching.origins import SCALE_TOO_SMALL
 
 _MOST_LISTED = 3
 
@@ -86,6 +87,8 @@ def extent(origin: Origin) -> str:
             return f"{finding.detail} in {fmt}"
         least = "" if finding.magnitude is None else f", down to {finding.magnitude:.3g}"
         return f"{struck} lost to zero{least}, where {fmt} ends at {fmt.min_subnormal:.3g}"
+    if finding.detail == SCALE_TOO_SMALL:
+        return f"{finding.detail} for {finding.magnitude:.6g}"
     if origin.kind != "overflow":
         return f"{finding.detail}, in {struck}"
     limit = f"{fmt}'s largest value, {fmt.max:.6g}"

@@ -86,7 +86,7 @@ class Casts(TorchFunctionMode):
         shadow = self._shadows.entry(x)
         if shadow is None and _precision.inside_kept_module():
             return WIDE
-        return Meaning(self._shadows.is_narrow(x), shadow and shadow.doubt)
+        return Meaning(self._shadows.is_narrow(x), shadow.doubt if shadow else None)
 
     def _as(self, x: object, meaning: Meaning) -> object:
         """`x`, or an alias of it whose shadow has the dtype that is meant."""

@@ -36,7 +36,7 @@ _SCHEDULES = (torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler)
 
 def all_random_states() -> Undo:
     """Gives what brings back the present state of Python's, NumPy's and torch's own generators."""
-    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)  # type: ignore[no-untyped-call]
+    devices = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
     restore = random_state(*(torch.device("cuda", index) for index in devices))
     states = random.getstate(), np.random.get_state()
     return lambda: (restore(), random.setstate(states[0]), np.random.set_state(states[1]))
@@ -179,7 +179,7 @@ class Conversion:
 
     def before_write(self, storage: torch.UntypedStorage) -> None:
         if storage not in self._made and storage not in self._backups:
-            self._backups[storage] = storage.clone()  # type: ignore[no-untyped-call]
+            self._backups[storage] = storage.clone()
 
     def __enter__(self) -> None:
         pass

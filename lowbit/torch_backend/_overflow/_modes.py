@@ -1,4 +1,4 @@
-"""All that builds on torch's dispatch modes. `_session` imports it when it is first needed."""
+"""All that builds on torch's dispatch modes. `_api` imports it when it is first needed."""
 
 from lowbit.torch_backend._overflow._drift import Retries, Run, drifted
 from lowbit.torch_backend._overflow._prediction import Predictor

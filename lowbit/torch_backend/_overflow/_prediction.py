@@ -73,7 +73,8 @@ class Predictor(Watcher):
         returned = self._run(call)
         resume = random_state(*given) if draws else None
         try:
-            shadowed = self._run_twin(twin, dtypes, wide, rewind)
+            codes = call.traits.own is not None and not is_float(next(call.results(returned)))
+            shadowed = self._run_twin(twin, dtypes, wide or codes, rewind)  # Scales stay float32.
         except MissingInternal:
             raise
         except Exception:  # Sampling from NaNs raises, and so do shapes that the values decide.
@@ -149,7 +150,7 @@ class Predictor(Watcher):
                     differs |= x is not value
                     if x.dtype is self._narrow.dtype:
                         shadow = self._shadows.entry(value)
-                        doubts.append(shadow and shadow.doubt)
+                        doubts.append(shadow.doubt if shadow else None)
                 return found[id(value)]
             if type(value) is torch.dtype:
                 dtype = self._dtype_for(value, call, wide)
@@ -359,7 +360,7 @@ class Predictor(Watcher):
             self._shadows.put(result, None)
         elif lifted and not result.ndim and math.isfinite(number := result.item()):
             limit = _limits.narrowed(number, self._narrow)
-            if limit != number:
+            if isinstance(limit, float) and limit != number:
                 self._shadows.put(result, torch.full_like(result, limit, dtype=self._narrow.dtype))
         elif asked is not None and asked.doubt is not None:
             self._shadows.doubt(result, asked.doubt)

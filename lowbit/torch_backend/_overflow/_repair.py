@@ -25,7 +25,7 @@ from lowbit.overflow._drifting.analysis import DriftRow
 from lowbit.overflow._drifting.report import DriftReport
 from lowbit.overflow._watching import wording
 from lowbit.overflow._watching.ledger import Ledger, Origin
-from lowbit.torch_backend._overflow import _precision, _session
+from lowbit.torch_backend._overflow import _api, _precision, _session
 from lowbit.torch_backend._overflow._conversion import all_random_states
 from lowbit.torch_backend._overflow._narrow import Narrow
 
@@ -114,7 +114,7 @@ class _Search:
     def _recorded(self, names: list[str], judges: bool) -> Run:
         self.restore(on_trial=True)
         _precision.keep_in_fp32(self._model, names)
-        modes = _session.modes()
+        modes = _api.modes()
         mode = modes.Recorder(Ledger(None, _session.REPAIR), self._model, Narrow(self._fmt), judges)
         mode.judged = self._model
         mode.calls = [] if judges else [modes.Retries(mode, torch.float32)]

@@ -19,7 +19,10 @@ from lowbit.overflow import _nests
 from lowbit.torch_backend._overflow._reach import reachable
 
 REASON = "another thread computes too, and is not watched"
-_HANDOVERS = ((threading.Thread, "start"), (ThreadPoolExecutor, "submit"))
+_HANDOVERS: tuple[tuple[type, str], ...] = (
+    (threading.Thread, "start"),
+    (ThreadPoolExecutor, "submit"),
+)
 
 
 def holds_work(*values: object) -> bool:
