@@ -52,7 +52,7 @@ _SURVEY = "lowbit_survey"  # That of `detect_overflow`.
 
 def only_looks(equation: JaxprEqn) -> bool:
     """Whether no float of the program comes out of it, so that it needs no rule."""
-    return _internals.is_debugging(equation) or equation.primitive.name == _SURVEY
+    return equation.primitive.name.startswith(("debug_", _SURVEY))
 
 
 def made(equation: JaxprEqn, operands: Sequence[Value]) -> list[Value]:
