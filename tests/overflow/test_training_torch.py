@@ -142,6 +142,7 @@ def in_a_set_dtype(x):
         (upcast_if_half, "tests a dtype", True),
         (in_a_set_dtype, "follows the model", True),
         (lambda x: x + 1 if (x + 0.01 > x).all() else x, "other branch", True),
+        (lambda x: ((x + 0.01) - x).multinomial(1), "raises", True),
         (lambda x: torch.from_numpy(x.numpy() ** 2), "leave torch", False),
         (lambda x: torch.full((2,), 300.0) ** 2, "nothing would be converted", False),
     ],

@@ -144,14 +144,17 @@ class Conversion:
                 x.data = self._converted(x)
                 x.grad = None if gradient is None else self._converted(gradient)
 
-    def meet(self, value: object) -> None:
-        """`value` is an argument of some torch function."""
-        if id(value) not in self._noted:
-            if isinstance(value, nn.Parameter):
-                self.take_weight(value)
-            elif isinstance(value, torch.Generator) or (
-                isinstance(value, Tensor) and value.requires_grad and value.is_leaf
-            ):
+    def meet(self, values: Iterable[object]) -> None:
+        """Those are the arguments of some torch function."""
+        for value in values:
+            if type(value) is Tensor:
+                if value.requires_grad and value.is_leaf:
+                    self._note([value])
+            elif type(value) is list or type(value) is tuple:
+                self.meet(value)
+            elif issubclass(type(value), nn.Parameter):
+                self.take_weight(value)  # type: ignore[arg-type]
+            elif type(value) is torch.Generator:
                 self._note([value])
 
     def take_optimizer(self, optimizer: Optimizer) -> None:

@@ -51,8 +51,8 @@ class Retries(TorchFunctionMode):
     ) -> object:
         recorder, kwargs = self._recorder, kwargs or {}
         if recorder.conversion is not None:
-            for value in flat((*args, *kwargs.values())):
-                recorder.conversion.meet(value)
+            recorder.conversion.meet(args)
+            recorder.conversion.meet(kwargs.values())
         if func in _ESCAPES:
             recorder.escapes(args[0])
         start = len(recorder.entries)
@@ -146,7 +146,8 @@ def drifted(
         converted = mode.conversion.take_call(fn, args, kwargs)
         run = Run(mode, lambda: watched(*converted))
     wide = Recorder(Ledger(None), model, None, judges=False)
-    wide.calls = [Passing()]
+    if any(isinstance(each, torch.nn.MultiheadAttention) for each in mode.places.modules()):
+        wide.calls = [Passing()]
     with session(wide):
         result = watched(args, kwargs)
     if not narrow.sources and mode.ledger.operations:

@@ -77,13 +77,9 @@ class Predictor(Watcher):
             shadowed = self._run_twin(twin, dtypes, wide or codes, rewind)  # Scales stay float32.
         except MissingInternal:
             raise
-        except Exception:  # Sampling from NaNs raises, and so do shapes that the values decide.
+        except Exception as error:
             self.places.note_new_nodes(wide)
-            for x in flat(twin.args):
-                if isinstance(x, Tensor):
-                    self.judge.condemn(x)
-            for x in call.written():
-                self._shadows.drop(x)
+            self._give_up(call, twin, error)
             return returned
         finally:
             if resume is not None:
@@ -98,6 +94,17 @@ class Predictor(Watcher):
             reason = "the narrow run would take the other branch here"
             self.ledger.doubt(self.places.site(call.name, call.node), reason)
         return returned
+
+    def _give_up(self, call: Invocation, twin: Invocation, error: Exception) -> None:
+        """Sampling from NaNs raises. So may indices and masks, once the runs have chosen apart."""
+        tensors = [x for x in flat(twin.args) if isinstance(x, Tensor)]
+        for x in tensors:
+            self.judge.condemn(x)
+        for x in call.written():
+            self._shadows.drop(x)
+        if not self.ledger.harmed and all(map(is_float, tensors)):
+            reason = f"on narrow values it raises {type(error).__name__}"
+            self.ledger.doubt(self.places.site(call.name, call.node), reason)
 
     def _examine_one(self, call: Invocation, result: object, index: int) -> None:
         call.truth = self._truths[index] if index < len(self._truths) else None
@@ -166,7 +173,7 @@ class Predictor(Watcher):
         if any(found[id(x)] is x for x in written):  # It must not be written twice.
             for x in written:
                 if found[id(x)] is x:
-                    self._part_from_wide(x)
+                    self.judge.taints.move(x, self._shadows.part_from_wide(x))
             return self._twin(call, written, wide)
         twin = Invocation(call.traits, args, kwargs, call.node)
         if not wide:
@@ -222,13 +229,6 @@ class Predictor(Watcher):
             self._read_before.add(storage)
             self._shadows.drop(everything)
         return found
-
-    def _part_from_wide(self, x: Tensor) -> None:
-        taint, everything = self.judge.taints.of(x), whole(x)
-        self.judge.taints.use(x)
-        self._shadows.drop(x)
-        self._shadows.put(everything, values := everything.clone())
-        self.judge.taints.set(values, taint)
 
     def _heal(self, x: Tensor, values: Tensor) -> None:
         self.judge.condemn(values)
@@ -305,8 +305,7 @@ class Predictor(Watcher):
             elif not any(x is each for each in written) or self.judged_as(x) is x is not values:
                 laid_out = x if values is x else laid_out_as(x, values)
                 if laid_out is not values:
-                    taints.set(laid_out, taints.of(values))
-                    taints.use(values)
+                    taints.move(values, laid_out)
                 shadow = self._shadows.put(x, None if values is x else laid_out)
                 shadow.doubt, shadow.gradient_of = twin.doubt, number
 

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from lowbit.overflow._watching.ledger import Doubt
-from lowbit.torch_backend._overflow._measure import storage_of
+from lowbit.torch_backend._overflow._measure import storage_of, whole
 from lowbit.torch_backend._overflow._narrow import CONVERTIBLE
 
 
@@ -82,6 +82,12 @@ class Shadows:
         else:
             self._of_storages[x.untyped_storage()] = shadow
         return shadow
+
+    def part_from_wide(self, x: Tensor) -> Tensor:
+        """Gives a shadow that equals the wide value memory of its own, and returns that."""
+        self.drop(x)
+        self.put(whole(x), values := whole(x).clone())
+        return values
 
     def doubt(self, x: Tensor, doubt: Doubt) -> None:
         shadow = self.entry(x)

@@ -94,6 +94,10 @@ class Taints:
             record = self.live[storage] = _Record(bundled(taint), x, mask)
             self._unused.update(record.origins)
 
+    def move(self, x: torch.Tensor, copy: torch.Tensor) -> None:
+        self.set(copy, self.of(x))
+        self.use(x)
+
     def forget_probes(self) -> None:
         """A scaler has skipped a step, so its overflows have reached nothing."""
         for storage, record in list(self.live.items()):
