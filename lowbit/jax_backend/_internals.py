@@ -178,6 +178,7 @@ def is_reference(aval: object) -> bool:
     return hasattr(aval, "inner_aval")
 
 
+_FOLDING = "jax._src.interpreters.partial_eval"
 _REPLACEABLE = [
     ("canonicalize", "jax._src.dtypes", "canonicalize_value"),
     ("convert", "jax._src.lax.lax", "_convert_element_type"),
@@ -189,18 +190,25 @@ _REPLACEABLE = [
 ]
 
 
+def _names_of(module: str) -> dict[Any, Any]:
+    return getattr(sys.modules.get(module), "__dict__", {})
+
+
 @functools.cache
-def replaceable() -> list[tuple[str, dict[Any, Any], object]]:
-    """The functions that round constants, and the steps of `expm`, as far as this JAX has them.
+def replaceable() -> tuple[list[tuple[str, dict[Any, Any], object]], list[str]]:
+    """The functions that round constants, and the steps of `expm`; and the names this JAX lacks.
 
     For each it gives its role, the table in which its callers look it up, and its key there.
     """
-    folding = importlib.import_module("jax._src.interpreters.partial_eval")
-    places = [("fold", getattr(folding, "const_fold_rules", {}), jax.lax.convert_element_type_p)]
-    places += [
-        (role, getattr(sys.modules.get(m), "__dict__", {}), name) for role, m, name in _REPLACEABLE
-    ]
-    return [(role, table, key) for role, table, key in places if key in table]
+    folds = _names_of(_FOLDING).get("const_fold_rules", {})
+    named: dict[str, tuple[str, dict[Any, Any], object]] = {
+        f"{_FOLDING}.const_fold_rules": ("fold", folds, jax.lax.convert_element_type_p),
+        **{f"{m}.{name}": (role, _names_of(m), name) for role, m, name in _REPLACEABLE},
+    }
+    found = [(role, table, key) for role, table, key in named.values() if key in table]
+    if "canonicalize_value" in (api := _names_of("jax._src.api")):  # A copy, which `grad` calls.
+        found.append(("canonicalize", api, "canonicalize_value"))
+    return found, [name for name, (_, table, key) in named.items() if key not in table]
 
 
 def scatter_function(params: Params) -> ClosedJaxpr | None:

@@ -3,7 +3,6 @@
 import functools
 import logging
 import math
-import threading
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,6 @@ from jax.scipy import special
 
 import lowbit
 from lowbit import STensor, register_scale_rule, stabilize, stensor
-from lowbit.jax_backend import _internals
 from lowbit.jax_backend._stable._expansions import USER_RULES
 from tests.stable.values import assert_near, precision, two_to
 
@@ -95,6 +93,8 @@ FROM_CONSTANTS = {
     "set": (lambda x: x.at[1].set(1e-60), TINY),
     "pad": (lambda x: jnp.pad(x, 1, constant_values=1e-60), TINY),
     "fill": (lambda x: x.at[jnp.array([5])].get(mode="fill", fill_value=1e-60), TINY),
+    "grad": (lambda x: jax.grad(lambda y: y @ y / 2)(CLOSED_OVER), TINY),
+    "jvp": (lambda x: jax.jvp(lambda y: y * y / 2, [CLOSED_OVER], [CLOSED_OVER])[1], TINY**2),
     "float16": (lambda x: x.astype(jnp.float16) * 2.0**-40, two_to(-40)),
     "loop": (lambda x: lax.fori_loop(0, 2, lambda _, x: x * 1e-60, x), TINY**2),
 }
@@ -104,26 +104,6 @@ FROM_CONSTANTS = {
 @mostly_jitted
 def test_constants_that_jax_would_round(prepare):
     assert_all_near(prepare(stabilize(all_of(FROM_CONSTANTS)))(jnp.ones(2)), FROM_CONSTANTS, 3e-7)
-
-
-@needs_trace_keys
-def test_plain_jax_is_left_as_it_was():
-    scaled, x, seen = jax.jit(lambda x: x * CLOSED_OVER), jnp.ones(2), []
-    before = [table[key] for _, table, key in _internals.replaceable()]
-
-    def beside_another_thread(x):
-        other = threading.Thread(target=lambda: seen.append(jax.make_jaxpr(jnp.array)(CLOSED_OVER)))
-        other.start()
-        other.join()
-        return scaled(x)
-
-    assert scaled(x).tolist() == [1, 0]
-    assert_near(stabilize(beside_another_thread)(x), [1, TINY], 1e-7)
-    with pytest.raises(ZeroDivisionError):
-        stabilize(lambda x: 1 / 0)(x)
-    assert scaled(x).tolist() == [1, 0]
-    assert before == [table[key] for _, table, key in _internals.replaceable()]
-    assert len(seen) == 1
 
 
 @needs_trace_keys

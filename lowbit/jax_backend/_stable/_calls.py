@@ -19,7 +19,7 @@ import numpy as np
 from jax.extend.core import Primitive
 
 from lowbit.jax_backend import _nnx
-from lowbit.jax_backend._stable import _array, _context, _interpreter
+from lowbit.jax_backend._stable import _array, _context, _interpreter, _substitutes
 from lowbit.jax_backend._stable._array import STensor, is_array, is_stensor
 from lowbit.jax_backend._stable._dtypes import is_float
 from lowbit.jax_backend._stable._expansions import USER_RULES
@@ -56,6 +56,7 @@ def call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
 
 
 def stabilized(fn: Callable[..., Any], options: Options, /, *args: Any, **kwargs: Any) -> Any:
+    _substitutes.warn_if_incomplete()
     nest = _nnx.held_by(fn), args, kwargs
     leaves, tree = jax.tree.flatten(nest, is_leaf=lambda x: is_stensor(x) or _nnx.has_state(x))
     places = [place for place, x in enumerate(leaves) if _nnx.has_state(x)]

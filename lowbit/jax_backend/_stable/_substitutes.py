@@ -14,6 +14,7 @@ import contextlib
 import contextvars
 import functools
 import threading
+import warnings
 from collections.abc import Iterator
 from typing import Any, Callable
 
@@ -111,6 +112,7 @@ _SUBSTITUTES: dict[str, Function] = {
     "expm_divide": lambda _, numerator, *rest: numerator,
     "expm_square": lambda _, matrix, *rest: matrix,
 }
+_EXPM = [role for role in _SUBSTITUTES if role.startswith("expm")]
 
 
 def _wrapped(original: Function, substitute: Function) -> Function:
@@ -122,9 +124,26 @@ def _wrapped(original: Function, substitute: Function) -> Function:
 
 
 def _install() -> None:
-    for role, table, name in _internals.replaceable():
+    places = _internals.replaceable()[0]
+    if not {role for role, _, _ in places}.issuperset(_EXPM):  # Some without the rest are wrong.
+        places = [place for place in places if place[0] not in _EXPM]
+    for role, table, name in places:
         _undo.callback(table.__setitem__, name, table[name])
         table[name] = _wrapped(table[name], _SUBSTITUTES[role])
+
+
+@functools.cache
+def warn_if_incomplete() -> None:
+    """Once in a process."""
+    missing = ["jax.make_user_context"] if _key is None else _internals.replaceable()[1]
+    if missing:
+        warnings.warn(
+            f"JAX {jax.__version__} lacks {', '.join(missing)}, so under stabilize a constant "
+            "beyond its dtype's range, as in x * 1e-60, may be rounded to 0 or inf, and expm may "
+            "lose its small entries. Pass such constants as arguments, or use JAX 0.8 to 0.12.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 @contextlib.contextmanager
