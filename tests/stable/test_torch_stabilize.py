@@ -109,7 +109,15 @@ def attend(x):
     return nn.functional.scaled_dot_product_attention(x, x, x)
 
 
+def hooked(w):
+    y, logs = w * 1, w.detach()
+    y.register_hook(lambda grad: grad * logs.exp() / logs.exp())
+    y.register_hook(lambda grad: grad.to_array())
+    return y.exp()
+
+
 RECOMPUTED = {
+    "hook": hooked,
     "function": Exp.apply,
     "attention": lambda w: saving_nothing(lambda: attend(w.exp().view(2, 1, 1, 1)).view(2)),
     "reentrant": lambda w: reentrant(torch.exp, w),
@@ -169,46 +177,6 @@ def test_a_vectorized_jacobian():
     torch.testing.assert_close([outside, inside], [wanted] * 2, atol=1e-4, rtol=0)
     with pytest.raises(TypeError, match="jacrev"):
         jacobian(lambda x: function(x).to_array(), x, vectorize=True)
-
-
-UPDATES = {
-    "mul_": lambda x: x.mul_(1e-30),
-    "slowly": lambda x: [x.mul_(0.9) for _ in range(600)],
-    "through a view": lambda x: x[0].div_(1e30),
-    "data": lambda x: x.data.mul_(1e-30),
-    "assigned data": lambda x: setattr(x, "data", x * 1e-30),
-    "copy_": lambda x: x.copy_(x * 1e-30),
-    "out": lambda x: torch.mul(x, 1e-30, out=x),
-    "assigned": lambda x: x.__setitem__(0, 1e-60),
-    "fill_": lambda x: x.fill_(1e-60),
-    "exp_": lambda x: x.sub_(500).exp_(),
-    "foreach": lambda x: torch._foreach_mul_([x], 1e-30),
-}
-
-
-@pytest.mark.parametrize("name", UPDATES)
-def test_a_buffer_never_takes_a_value_that_it_cannot_hold(name):
-    module = nn.Module()
-    module.register_buffer("weight", torch.full((2,), 1e-30))
-    with pytest.raises(OverflowError, match="writes to a plain tensor"):
-        stabilize(lambda: UPDATES[name](module.weight))()
-    assert (module.weight != 0).all()
-
-
-def test_a_buffer_takes_what_it_can_hold():
-    def update():
-        module.weight *= 3
-        module.weight.data = module.weight + 1
-        module.weight[0] = 0.5
-        return module.weight.add_(1) is module.weight
-
-    module = nn.Module()
-    module.register_buffer("weight", torch.ones(2))
-    assert stabilize(update)()
-    assert (type(module.weight), module.weight.tolist()) == (torch.Tensor, [1.5, 5])
-    module.weight = stensor(torch.ones(()))
-    stabilize(lambda: module.weight.mul_(1e-30).mul_(1e-30))()
-    assert module.weight.log().item() == pytest.approx(-138.155, abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,10 @@ def _like(target: Stored, source: Tensor) -> Stored:
 
 
 @handles("copy_")
-def write(operator: Operator, target: Tensor, source: Tensor, non_blocking: bool = False) -> Tensor:
+def write(operator: Operator, target: Tensor, source: Any, non_blocking: bool = False) -> Tensor:
+    if isinstance(source, (int, float, complex)):
+        wide = torch.complex128 if isinstance(source, complex) else torch.float64
+        source = torch.tensor(source, dtype=wide, device="cpu")
     if isinstance(target, Stored):
         source = _like(target, source)
         target._mantissa.copy_(source._mantissa)

@@ -3,7 +3,7 @@
 `torch.utils.checkpoint` runs its function again when a saved tensor is unpacked, and an
 `autograd.Function` has a `backward` of its own. Both may compute ``w.exp()`` of a plain `w` that
 they close over, long after `stabilize` has returned. So while it runs, each hook that unpacks and
-each node of a Python function is made to enter `stabilize` again.
+each node of a Python function is made to enter `stabilize` again, as is a hook on an STensor.
 """
 
 from __future__ import annotations

@@ -18,7 +18,7 @@ from lowbit.stable._api import stacked
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Args, Kwargs
 from lowbit.torch_backend._stable._conversions import lifted
-from lowbit.torch_backend._stable._storage import PRECISION, is_float, working
+from lowbit.torch_backend._stable._storage import PRECISION, Stored, is_float, working
 
 Function = Callable[..., Any]
 
@@ -65,6 +65,13 @@ def _is_extreme(x: object, dtype: torch.dtype) -> bool:
     return any(
         [isinstance(y, (int, float)) and y != 0 and not 1 / limit < abs(y) < limit for y in parts]
     )
+
+
+def may_not_fit(target: object, values: Args) -> bool:
+    """Whether `target` is plain, and one of the Python floats written to it is extreme."""
+    if not is_float(target) or isinstance(target, Stored):
+        return False
+    return any([isinstance(x, (float, complex)) and _is_extreme(x, target.dtype) for x in values])
 
 
 def _dtype_of(leaves: list[Any]) -> torch.dtype | None:

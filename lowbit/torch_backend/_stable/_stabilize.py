@@ -59,6 +59,8 @@ _ROLES = {
 @_internals.mark_constant
 def _role(func: object) -> str:
     name = getattr(func, "__name__", "")
+    if getattr(func, "__module__", None) == "torch.nn.init":
+        return "initialise"
     return _ROLES.get(name, "update" if name.endswith("_") and not name.endswith("__") else "pure")
 
 
@@ -85,6 +87,14 @@ def _updated(func: Function, args: Args, kwargs: Kwargs) -> object:
     for x, copy in changed:
         x.copy_(copy)
     return args[0] if changed and result is copies[0] else result
+
+
+def _initialised(func: Function, tensor: Tensor, **options: Any) -> object:
+    """For `nn.init`, which passes everything by name and may write to a leaf."""
+    if not _making.may_not_fit(tensor, list(options.values())):
+        return func(tensor, **options)
+    with torch.no_grad():
+        return _updated(func, (tensor,), options)
 
 
 def _set_attribute(func: Any, x: Tensor, value: object) -> object:
@@ -130,10 +140,16 @@ def _lifted_call(func: Function, args: Args, kwargs: Kwargs) -> object:
         return func(*args, **kwargs)
     if role == "attribute":
         return _set_attribute(func, *args)
+    if role == "initialise":
+        return _initialised(func, *args, **kwargs)
+    if role in ("change", "update") and not args and "input" in kwargs:
+        args, kwargs = (kwargs["input"],), {k: x for k, x in kwargs.items() if k != "input"}
+    if role == "change" and args and _making.may_not_fit(args[0], (*args, *kwargs.values())):
+        role = "update"
     if role == "assign" and is_float(args[0]) and isinstance(args[2], (float, complex)):
         args = (*args[:2], lifted(args[0].new_ones(())) * args[2])
     if role in ("change", "assign"):
-        return func(*args[:1], *_all_lifted(args[1:]), **kwargs)
+        return func(*args[:1], *_all_lifted(args[1:]), **kwargs and _all_lifted(kwargs))
     if role == "update" or kwargs.get("inplace"):
         return _updated(func, args, kwargs)
     if role == "statistics":
@@ -184,6 +200,8 @@ class _Lifting(StabilizingMode):
         if _options.current() is None:
             with _options.applied(self.options):
                 return self.__torch_function__(func, types, args, kwargs)
+        if func is Tensor.register_hook and isinstance(args[0], Stored):
+            args = args[0], functools.partial(self.later.enter, args[1])
         hooks = self.later.hooks()
         with _internals.no_subclass_function():
             self.later.follow((*args, *kwargs.values()) if kwargs else args)
