@@ -20,7 +20,7 @@ def _wrong_kind(name: str, wanted: str, alternatives: str, got: str) -> TypeErro
 
 
 def is_int(value: object) -> bool:
-    return type(value) is int or (isinstance(value, numbers.Integral) and type(value) is not bool)
+    return type(value) is int or (type(value) is not bool and isinstance(value, numbers.Integral))
 
 
 def as_int(name: str, value: Any, alternatives: str = "") -> int:

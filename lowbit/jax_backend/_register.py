@@ -135,7 +135,9 @@ class _Operator(Generic[Plan]):
             ad.instantiate_zeros(tangents[at]) if at in variables else x
             for at, x in enumerate(call.arrays)
         ]
-        return results, [jnp.astype(self.op.tangent(self.backend, call), results[0].dtype)]
+        return results, [
+            self.backend.xp.astype(self.op.tangent(self.backend, call), results[0].dtype)
+        ]
 
     def _transposed(
         self, of_results: Sequence[Any], *operands: Any, settings: _Settings
@@ -147,7 +149,7 @@ class _Operator(Generic[Plan]):
 
         def gradient(at: int, like: Any) -> jax.Array:
             given = Call(call.plan, arrays, None, call.examples, like.shape)
-            return jnp.astype(self.op.gradient(self.backend, given, at), like.dtype)
+            return self.backend.xp.astype(self.op.gradient(self.backend, given, at), like.dtype)
 
         return [
             gradient(at, x.aval) if ad.is_undefined_primal(x) else None

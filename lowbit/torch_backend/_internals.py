@@ -29,6 +29,10 @@ Kwargs = dict[str, Any]
 
 COMPILED_CHILD = "_orig_mod"
 """Under this name `torch.compile` holds the module that it was given."""
+OPERATORS_PACKAGE, TRANSFORMS_PACKAGE = "torch._ops", "torch._functorch."
+"""How the `__module__` of an operator starts, and that of a Function which `torch.func` made."""
+TO_SPARSE = "_to_sparse"
+"""The name of the operator behind `Tensor.to_sparse`."""
 
 _Function = TypeVar("_Function", bound=Callable[..., object])
 

@@ -201,7 +201,7 @@ class _Operator(Generic[Plan]):
                 return self.pure.redispatch(keys & _internals.after_autograd_keys, *arguments)
 
         call = self.signature.read(*arguments)
-        variables = [call.arrays[at] for at in self.op.variables(call)]
+        variables: list[Any] = [call.arrays[at] for at in self.op.variables(call)]
         if not variables or not (
             any(map(_kernels.wants_gradient, variables)) or _state.is_transformed()
         ):

@@ -22,7 +22,7 @@ from lowbit.torch_backend import _internals
 Enter = Callable[..., Any]
 """Calls a function with the arguments after it, under `stabilize`."""
 
-_WRITTEN_FOR_STENSORS = ("lowbit.", "torch._functorch.")
+_WRITTEN_FOR_STENSORS = ("lowbit.", _internals.TRANSFORMS_PACKAGE)
 
 
 def _backward(enter: Enter, weak: Callable[[], Any], *grads: object) -> object:

@@ -36,7 +36,7 @@ _VALUES = ("input", "other", "exponent", "min", "max")
 def computes(func: object) -> bool:
     """Whether it is a function of torch's own that takes its integer tensors for numbers."""
     name, module = getattr(func, "__name__", ""), getattr(func, "__module__", None) or "torch"
-    is_foreign = module.startswith("torch._ops") and not module.endswith(".aten")
+    is_foreign = module.startswith(_internals.OPERATORS_PACKAGE) and not module.endswith(".aten")
     return not (is_foreign or name in LITERALS.split() or any(w in name for w in _NOT_ARITHMETIC))
 
 

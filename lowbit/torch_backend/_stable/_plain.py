@@ -39,7 +39,12 @@ DRAWS = str.split("uniform_ normal_ bernoulli_ random_ exponential_ cauchy_ geom
 _CONTINUOUS = ("uniform", "normal", "exponential", "cauchy", "log_normal")
 # These compute nothing that a rule could, so `strict` lets them pass.
 _NEED_NO_RULE = (*DRAWS, "_to_copy", "_assert_tensor_metadata", "is_set_to", "dense_dim")
-_NEED_NO_RULE += ("sparse_dim", "_to_sparse", "_sparse_coo_tensor", "sparse_compressed_tensor")
+_NEED_NO_RULE += (
+    "sparse_dim",
+    _internals.TO_SPARSE,
+    "_sparse_coo_tensor",
+    "sparse_compressed_tensor",
+)
 
 
 class _Unruled(threading.local):
