@@ -94,7 +94,7 @@ class _Operator(Generic[Plan]):
         An axis that the second array gives them, as a weight's rows do, is split as it is there.
         """
         spec, *others = (list(jax.typeof(x).sharding.spec) for x in call.arrays)
-        for first, second, *_, result in self.op.splits(call):
+        for first, second, *_, result in self.op.splits(call) if self.op.maps_first else ():
             if first is None and second is not None and result is not None:
                 spec[result[0]], names = None, others[0][second[0]]
                 if set(jax.tree.leaves(names)).isdisjoint(jax.tree.leaves(spec)):

@@ -212,7 +212,8 @@ def test_neon_rotates(arm, size, dtype):
 
 
 @pytest.mark.parametrize(("cpu", "best"), [("Nehalem", "baseline"), ("Haswell", "avx2")])
-def test_an_older_x86_gets_kernels_that_it_can_run(cpu, best):
+def test_an_older_x86_gets_kernels_that_it_can_run(cpu, best, monkeypatch):
+    monkeypatch.delenv("OPENBLAS_CORETYPE", raising=False)  # It would name another processor.
     code = f"""if True:
         import numpy as np, lowbit
         x = np.linspace(-500, 500, 4096, dtype=np.float32).reshape(64, 64)

@@ -99,8 +99,13 @@ class Gauge:
         )
 
 
-@functools.lru_cache(maxsize=256)
 def gauge(dtype: str, fmt: Format | None = None) -> Gauge:
     """The gauge for `fmt`, or for the dtype itself where that is the narrower in range."""
+    return _gauge(dtype, fmt, fmt and fmt.name)
+
+
+@functools.lru_cache(maxsize=256)
+def _gauge(dtype: str, fmt: Format | None, name: str | None) -> Gauge:
+    """Equal formats may differ in `name`, which reports show."""
     stored = _BY_DTYPE[dtype]
     return Gauge(dtype, fmt if fmt is not None and fmt.max < stored.max else stored)

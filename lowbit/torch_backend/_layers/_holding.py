@@ -193,7 +193,7 @@ class QuantizedLinear(Holder, nn.Linear):
         weight: A QTensor of shape [out, in]. It is shared, or copied if it holds NumPy arrays.
         bias: A tensor of shape [out], which becomes a parameter.
 
-    >>> import lowbit
+    >>> import torch, lowbit
     >>> layer = QuantizedLinear(lowbit.quantize(torch.ones(2, 64), "mxfp4"), torch.ones(2))
     >>> layer(torch.ones(64)).tolist()
     [65.0, 65.0]
