@@ -7,6 +7,7 @@ namespace lowbit::LOWBIT_ISA {
 namespace {
 
 constexpr bool kManyRegisters = kFloats == 16;
+constexpr int kRowsAtOnce = kManyRegisters ? 4 : 2;  // More would not stay in registers.
 
 template <size_t... kLane>
 LOWBIT_INLINE F32 in_turns(F32 x, std::index_sequence<kLane...>) {
@@ -71,12 +72,12 @@ bool finish(const float* sums, int64_t count, Dtype dtype, void* out) {
 void multiply_any(const PackedMatrix& m, int64_t begin, int64_t end, const float* tile,
                   int64_t tokens, float* sums, int64_t stride) {
   with_decoder(m, [&](auto decoder) {
-    if (tokens == 1) return multiply<4, 1>(m, decoder, begin, end, tile, sums, stride);
-    if (tokens == 2) return multiply<4, 2>(m, decoder, begin, end, tile, sums, stride);
+    if (tokens == 1) return multiply<kRowsAtOnce, 1>(m, decoder, begin, end, tile, sums, stride);
+    if (tokens == 2) return multiply<kRowsAtOnce, 2>(m, decoder, begin, end, tile, sums, stride);
     if constexpr (kManyRegisters) {
       if (tokens == 8) return multiply<3, 8>(m, decoder, begin, end, tile, sums, stride);
     }
-    multiply<kManyRegisters ? 4 : 2, 4>(m, decoder, begin, end, tile, sums, stride);
+    multiply<kRowsAtOnce, 4>(m, decoder, begin, end, tile, sums, stride);
   });
 }
 
