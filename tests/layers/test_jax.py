@@ -116,5 +116,6 @@ def check_sharded_rows():
         close(lowbit.linear(x, given[1]), dense(x, q))
 
 
+@pytest.mark.whole
 def test_a_weight_sharded_by_rows():
     run_with_four_jax_devices(check_sharded_rows)

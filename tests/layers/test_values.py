@@ -119,16 +119,16 @@ def test_long_sums_stay_accurate(transposed, isa):
 @pytest.mark.parametrize(
     "scheme", ["fp8", "fp8_block", "mxfp6", "nvfp4", OTHERS[4], OTHERS[5]], ids=str
 )
-@pytest.mark.parametrize(("tokens", "dtype"), [(3, "float32"), (70, "float32"), (70, "bfloat16")])
-def test_a_weight_of_several_panels(scheme, tokens, dtype, transposed, eager_framework):
-    q, x = packed(scheme, 530, 530), normal(tokens, 530, dtype=dtype)
-    bias = normal(530, seed=2)
+def test_a_weight_of_several_panels(scheme, transposed, eager_framework, sample):
+    q, bias = packed(scheme, 530, 530), normal(530, seed=2)
 
     def product(x, bias, *arrays):
         return packed_product(x, like(q, *arrays), bias, transposed)
 
-    y = eager_framework.run(product, x, bias, *parts(q))
-    assert error(y, expected(x, q, bias, transposed)) < TOLERANCE[dtype]
+    for tokens, dtype in sample([(3, "float32"), (70, "float32"), (70, "bfloat16")], 1):
+        x = normal(tokens, 530, dtype=dtype)
+        y = eager_framework.run(product, x, bias, *parts(q))
+        assert error(y, expected(x, q, bias, transposed)) < TOLERANCE[dtype]
 
 
 def test_every_framework(framework):

@@ -113,6 +113,7 @@ def test_flan_t5_base_is_predicted_as_it_generates(flan):
 
 
 @pytest.mark.parametrize("how", ["half", pytest.param("autocast", marks=pytest.mark.whole)])
+@pytest.mark.whole
 def test_flan_t5_base_is_repaired(flan, how):
     model, batch = copy.deepcopy(flan.model), flan.labelled([PROMPT])
     assert flan.answers(model, [PROMPT]) == [LABEL]
