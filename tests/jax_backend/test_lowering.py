@@ -50,7 +50,7 @@ def test_an_exported_program_runs_without_lowbit(tmp_path):
     (tmp_path / "program").write_bytes(exported.serialize())
     np.save(tmp_path / "x.npy", x)
     code = """if True:
-        import jax, numpy as np
+        import jax.export, numpy as np
         program = jax.export.deserialize(bytearray(open("program", "rb").read()))
         np.save("codes.npy", program.call(np.load("x.npy"), jax.random.PRNGKey(6))[0])
     """

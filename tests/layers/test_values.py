@@ -27,7 +27,8 @@ each_way = pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("scheme", NAMED + OTHERS, ids=str)
 def test_every_scheme_at_ragged_shapes(scheme, transposed, isa, sample):
     shapes = [(64, 64), (131, 257), (50, 47), (67, 33), (49, 2100), (300, 96)]
-    cases = itertools.product(shapes, [1, 2, 3, 7, 9, 13, 70], TOLERANCE, [False, True])
+    counts = [3] if isa == "portable" else [1, 2, 3, 7, 9, 13, 70]  # Only kernels have tiles.
+    cases = itertools.product(shapes, counts, TOLERANCE, [False, True])
     for shape, tokens, dtype, has_bias in sample(cases, 3 if isa == "portable" else 12):
         q, (outputs, inputs) = packed(scheme, *shape), shape[::-1] if transposed else shape
         x, bias = normal(tokens, inputs, dtype=dtype), None
