@@ -69,7 +69,7 @@ def by_tokens(title, schemes, counts):
         if tokens > 64:  # They take several times as long as float32.
             left_out |= {"torch int8", "torch int4"}
         calls = {name: lambda f=f, x=x: f(x) for name, f in each.items() if name not in left_out}
-        times = best_times(calls, rounds=9 if tokens < 64 else 3)
+        times = best_times(calls)
         peer = min(times["torch bf16"], times["torch float32"] if tokens > 1 else 1)
         columns.append({name: f"{peer / t:.2f} ({t * 1e3:.3g} ms)" for name, t in times.items()})
     print_table(
