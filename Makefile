@@ -1,4 +1,4 @@
-# Every target sets up what it needs in .venv first.
+# Every target but the checks sets up what it needs in .venv first.
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(abspath $(VENV))/bin
@@ -6,10 +6,12 @@ PIP := $(BIN)/python -m pip install --quiet --disable-pip-version-check
 PYTEST := $(BIN)/python -m pytest -n auto --maxprocesses 4 --dist loadfile
 BUILD := build/core$(notdir $(VENV))
 CPP := $(shell find core_cpp tests benchmarks -name '*.cpp' -o -name '*.h')
+OUTER_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
 
 .SILENT:
-.PHONY: demo test test-all test-triton test-asan test-tsan check-installs check-versions
+.PHONY: demo test test-all test-triton test-asan test-tsan
+.PHONY: check-installs check-versions check-gpu wheels-for-gpu
 .PHONY: docs lint format bench bench-generators build dev clean
 
 demo: build
@@ -30,11 +32,23 @@ test-triton: dev build/triton/.fetched
 test-asan test-tsan: test-%: dev
 	PYTHONPATH=$(CURDIR)/build/xla $(BIN)/python -m tools.sanitize $*
 
-check-installs: $(VENV)/.demo
-	$(BIN)/python -m tools.check_installs
+# The checks leave .venv alone.
+check-installs check-versions check-gpu wheels-for-gpu: PATH := $(OUTER_PATH)
 
-check-versions: $(VENV)/.demo
-	$(BIN)/python -m tools.check_versions
+check-installs:
+	$(PYTHON) -m tools.check_installs
+
+check-versions:
+	$(PYTHON) -m tools.check_versions $(ARGS)
+
+check-gpu:
+	$(PYTHON) -m tools.check_gpu $(if $(filter-out 0,$(REHEARSE)),--rehearse)
+
+# For check-gpu on a machine with no network: the pure-Python packages that it lacks.
+PACKAGES ?= array-api-compat
+wheels-for-gpu:
+	rm -rf build/wheels
+	$(PYTHON) -m pip download --quiet --no-deps --only-binary :all: --platform any --dest build/wheels $(PACKAGES)
 
 docs: dev
 	NO_MKDOCS_2_WARNING=1 $(BIN)/python -m mkdocs build

@@ -1,10 +1,20 @@
 """Virtual environments, and commands in them."""
 
 import os
+import shutil
 import subprocess
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
+
+
+def copy_tests(folder):
+    """With no lowbit beside them, the tests and benchmarks import the installed one."""
+    shutil.rmtree(folder, ignore_errors=True)
+    for name in ("tests", "examples", "benchmarks", "docs", "tools"):
+        shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("conftest.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
 
 
 class Environment:
