@@ -5,9 +5,6 @@ import copy
 import io
 import logging
 
-import flax.linen as nn
-import jax
-import jax.numpy as jnp
 import torch
 import transformers
 from transformers.debug_utils import DebugUnderflowOverflow
@@ -115,61 +112,6 @@ def many_origins():
     print_table("watch, with an origin on each line", ["origins", "ms"], rows)
 
 
-class Transformer(nn.Module):
-    dtype: object
-    width: int = 512
-
-    @nn.compact
-    def __call__(self, x):
-        mask, options = nn.make_causal_mask(x[..., 0]), {"dtype": self.dtype}
-        for _ in range(2):
-            x = x + nn.SelfAttention(8, **options)(nn.LayerNorm(**options)(x), mask)
-            hidden = nn.gelu(nn.Dense(4 * self.width, **options)(nn.LayerNorm(**options)(x)))
-            x = x + nn.Dense(self.width, **options)(hidden)
-        return x.astype(jnp.float32).var()
-
-
-def watching_jax():
-    rows = []
-    for dtype in (jnp.float32, jnp.float16):
-        model, x = Transformer(dtype), jax.random.normal(jax.random.key(0), (4, 128, 512), dtype)
-        params = jax.jit(model.init)(jax.random.key(1), x)
-        for name, function in (("forward", model.apply), ("gradient", jax.grad(model.apply))):
-            jitted, arguments = jax.jit(function), (params, x)
-
-            def watched(jitted=jitted, arguments=arguments):
-                result, report = lowbit.watch(jitted)(*arguments)
-                return jax.block_until_ready(result), report.first
-
-            calls = {"plain": lambda f=jitted, a=arguments: jax.block_until_ready(f(*a))}
-            times = best_times({**calls, "watch": watched}, rounds=5)
-            ratio = times["watch"] / times["plain"]
-            rows.append([name, dtype.__name__, times["plain"] * 1e3, 2.0, ratio])
-    header = ["pass", "dtype", "plain, ms", "target", "watch, and reading the report"]
-    print_table("A jitted Flax transformer, 4 x 128: time over the plain run's", header, rows)
-
-
-def narrowing_jax():
-    model, x = Transformer(None), jax.random.normal(jax.random.key(0), (4, 128, 512))
-    wide, jitted = (jax.jit(model.init)(jax.random.key(1), x), x), jax.jit(model.apply)
-    rows = []
-    for name, dtype, tool in (
-        ("watch(fits=FP16)", jnp.float16, lowbit.watch(jitted, fits="fp16")),
-        ("drift(BF16)", jnp.bfloat16, lowbit.drift(jitted, "bf16")),
-    ):
-        narrow = jax.tree.map(lambda leaf, dtype=dtype: leaf.astype(dtype), wide)
-        calls = {
-            "plain": lambda n=narrow: jax.block_until_ready((jitted(*wide), jitted(*n))),
-            "tool": lambda tool=tool: str(jax.block_until_ready(tool(*wide))[1]),
-        }
-        times = best_times(calls, rounds=5)
-        rows.append([name, times["plain"] * 1e3, times["tool"] / times["plain"]])
-    header = ["tool", "plain, ms", "with its report"]
-    print_table(
-        "The same, forward: time over the plain wide and narrow runs together", header, rows
-    )
-
-
 if __name__ == "__main__":
     logging.getLogger("torchao").setLevel(logging.ERROR)
     detecting()
@@ -177,5 +119,3 @@ if __name__ == "__main__":
     watching_torch(t5)
     predicting_torch(t5)
     many_origins()
-    watching_jax()
-    narrowing_jax()

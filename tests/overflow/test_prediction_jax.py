@@ -256,7 +256,7 @@ def test_state_effects_and_python_draws_are_those_of_one_run():
     np.testing.assert_allclose(result, expected, rtol=1e-6)
     assert (len(logged), random.getstate(), report.unsure) == (2, after, [])
     assert watched.norm.var[...].tolist() == pytest.approx(plain.norm.var[...].tolist())
-    assert watched.drop.rngs.count[...] == 1
+    assert sum(jax.tree.leaves(nnx.state(watched.drop, nnx.RngCount))) == 1
 
 
 def test_callbacks_leave_it_unsure():

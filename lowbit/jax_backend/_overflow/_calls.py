@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import enum
 import weakref
-from collections.abc import Mapping, MutableMapping, Sequence
+from collections.abc import MutableMapping, Sequence
 from typing import Any, Callable, NamedTuple, TypeVar
 
 import jax
@@ -20,7 +20,8 @@ from jax.tree_util import PyTreeDef
 from lowbit import _native
 from lowbit.jax_backend import _nnx
 from lowbit.jax_backend._overflow import _scopes
-from lowbit.jax_backend._overflow._held import JITTED, Held
+from lowbit.jax_backend._overflow._held import Copies, Held
+from lowbit.jax_backend._overflow._holders import JITTED
 
 ARRAY_TYPES = (jax.Array, np.ndarray, np.generic)
 # A jitted function promises not to change, so `watch(jitted)(x)` compiles once.
@@ -101,11 +102,11 @@ def labels(call: Call) -> list[str]:
 def trace(
     call: Call,
     extras: Sequence[tuple[object, jax.Array]] = (),
-    others: Mapping[int, object] | None = None,
+    lend: Callable[[Copies], contextlib.AbstractContextManager[Copies]] | None = None,
     prepare: Callable[[Sequence[object]], None] = lambda objects: None,
 ) -> Traced:
     """`extras` are more arguments, each after the array that fn holds and it replaces, or None.
-    `others` replace more of what fn holds, by `id`. `prepare` may change the copied NNX objects."""
+    `lend` takes the place of `Held.lent`. `prepare` may change the copied NNX objects."""
     held, found = call.held, []
 
     def flat(leaves: list[jax.Array], weights: list[jax.Array]) -> list[jax.Array]:
@@ -114,11 +115,15 @@ def trace(
         args, kwargs = nest.pop("args"), nest.pop("kwargs")
         new = {id(held.objects[name]): each for name, each in nest.items()}
         new.update((id(old), x) for (old, _), x in zip(extras, weights) if old is not None)
-        new = held.replaced({**new, **(others or {})})
-        modules = [new.get(id(each), each) for each in held.modules]
-        modules += filter(_scopes.is_equinox, jax.tree.leaves((args, kwargs), _scopes.is_equinox))
-        with _scopes.named_scopes([*objects, *modules]):
-            result = new.get(id(held.fn), held.fn)(*args, **kwargs)
+        with (lend or held.lent)(new) as made:
+
+            def copy_of(x: Any) -> Any:
+                return made.get(id(x), x)
+
+            given = jax.tree.map(copy_of, (args, kwargs), is_leaf=_nnx.is_object)
+            modules = filter(_scopes.is_equinox, jax.tree.leaves(given, _scopes.is_equinox))
+            with _scopes.named_scopes([*objects, *map(copy_of, held.modules), *modules]):
+                result = copy_of(held.fn)(*given[0], **given[1])
         shell, outputs, _ = emptied((result, _nnx.split(objects)[1]), (jax.Array,))
         own = set(map(id, emptied(result, (jax.Array,))[1]))
         found.append((shell, [i for i, x in enumerate(outputs) if id(x) in own]))
@@ -141,10 +146,14 @@ class _Constants:
         return isinstance(other, _Constants) and self._key == other._key
 
 
+def _opaque(leaves: Sequence[object]) -> list[object]:
+    return [x for x in leaves if not (isinstance(x, (_Slot, *ARRAY_TYPES)) or _nnx.is_object(x))]
+
+
 def _program(get_fn: Callable[[], object]) -> jax.stages.Wrapped:
     def watched(key: tuple[Any, ...], shell: Shell, arrays: list[jax.Array]) -> Any:
         run, setting, numbers, *_ = key
-        return run(Call(Held(get_fn()), shell, arrays, numbers), setting)
+        return run(Call(Held(get_fn(), _opaque(shell.slots)), shell, arrays, numbers), setting)
 
     return jax.jit(watched, static_argnums=0)
 
@@ -170,7 +179,8 @@ def compiled(
         return result, found
 
     def called(*args: Any, **kwargs: Any) -> tuple[Any, Found]:
-        held = Held(fn)  # What it holds may change.
+        leaves = jax.tree.leaves((args, kwargs), is_leaf=_nnx.is_object)
+        held = Held(fn, _opaque(leaves))  # What it holds may change.
         nest = {**held.objects, "args": args, "kwargs": kwargs}
         if any(type(leaf) is float for leaf in jax.tree.leaves(nest)):
             # Traced, a learning rate can change without a new compilation. But it may be static.

@@ -2,48 +2,47 @@
 
 ``jax.grad(lambda x: model.apply(params, x))`` holds the lambda, which holds the dict `params`,
 which holds the weights. `Held` lists those. `replaced` gives a new function, lambda and dict around
-other weights. Only what lies on the way to them is copied, and the originals are never touched.
+other weights. Only what lies on the way to them is copied.
 """
 
 from __future__ import annotations
 
-import copy
-import functools
-import os
+import contextlib
 import random
-import sys
-import sysconfig
 import types
 from collections import defaultdict, deque
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
 from lowbit.jax_backend import _nnx
-from lowbit.jax_backend._overflow import _scopes
-from lowbit.overflow import _nests
+from lowbit.jax_backend._overflow import _holders, _scopes
+from lowbit.jax_backend._overflow._holders import Parts
 
-JITTED = type(jax.jit(abs))
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_EMPTY = (str, bytes, int, float, type(None), type, types.ModuleType, np.generic, np.dtype)
-_INSTALLED = tuple(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib"))
+_EMPTY = (str, bytes, int, float, type(None), types.ModuleType, np.generic, np.dtype)
+
+Copies = Mapping[int, Any]  # By the `id` of what each stands for.
 
 
 class Held:
-    def __init__(self, fn: object) -> None:
+    def __init__(self, fn: object, arguments: Sequence[object] = ()) -> None:
+        """`arguments` are leaves of the call's. One that is no pytree may hold arrays too."""
         self.fn = fn
         self.objects: dict[str, object] = {}  # NNX's, by name.
         self.arrays: list[Any] = []
         self.modules: list[object] = []  # Equinox's.
         self.generators: list[object] = []
-        self.names = {id(fn): "self"}
-        self._parts: dict[int, tuple[object, dict[Any, Any]]] = {}
+        self.iterators: list[Any] = []
+        self.classes: list[type] = []  # The user's, once they are opened.
+        self.parts: dict[int, tuple[object, Parts]] = {}  # As they were when it was made.
         self._holders: dict[int, list[int]] = defaultdict(list)
-        pending = deque([fn])
-        while pending:
-            value = pending.popleft()
+        roots = {id(x): x for x in (fn, *arguments) if x is fn or not isinstance(x, _EMPTY)}
+        self.names = {key: "self" if x is fn else type(x).__name__ for key, x in roots.items()}
+        self._met = list(roots.values())
+        for value in self._met:
             if _nnx.is_object(value):
                 name = self.names[id(value)]
                 while name in self.objects or name in ("args", "kwargs"):
@@ -51,129 +50,98 @@ class Held:
                 self.objects[name] = value
             elif isinstance(value, (jax.Array, np.ndarray)):
                 self.arrays.append(value)
-            elif isinstance(value, _GENERATORS):
-                self.generators.append(value)
-            else:
+            elif _holders.is_iterator(value):
+                self.iterators.append(value)
+            elif not isinstance(value, type):
+                self.modules += [value] if _scopes.is_equinox(value) else []
+                self._met += self._opened(value)
+
+    def open_classes(self, instances: Iterable[object]) -> None:
+        """Goes on into the user's classes. Arrays that are held only there are not listed."""
+        pending = deque([*self._met, *instances])
+        while pending:
+            value = pending.popleft()
+            for kind in (value if isinstance(value, type) else type(value)).__mro__:
+                if id(kind) not in self.parts and not _holders.is_installed(kind.__module__):
+                    self.names[id(kind)] = kind.__name__
+                    self.classes.append(kind)
+                    pending += self._opened(kind)
+            if _nnx.is_object(value):
+                pending += {type(each) for _, each in _nnx.module().iter_graph(value)}
+            elif id(value) not in self.parts and not isinstance(value, (type, jax.Array)):
+                self.names.setdefault(id(value), type(value).__name__)
                 pending += self._opened(value)
 
     def _opened(self, value: object) -> list[object]:
         """Those of its parts that are new."""
-        if _scopes.is_equinox(value):
-            self.modules.append(value)
-        parts, found = _parts(value, value is self.fn), []
-        self._parts[id(value)] = value, parts
+        if isinstance(value, _GENERATORS):
+            self.generators.append(value)
+        parts, found = self._parts_now(value), []
+        self.parts[id(value)] = value, parts
         for key, part in parts.items():
             if not isinstance(part, _EMPTY):
                 self._holders[id(part)].append(id(value))
                 if id(part) not in self.names:
-                    self.names[id(part)] = _name(self.names[id(value)], value, key)
+                    self.names[id(part)] = _holders.name_of_part(self.names[id(value)], value, key)
                     found.append(part)
         return found
 
-    def replaced(self, new: Mapping[int, object]) -> dict[int, Any]:
-        """`new`, which goes by `id`, with a copy of all that holds one of those."""
-        made, stale = dict(new), set[int]()
-        pending = list(new)
+    def _parts_now(self, value: object) -> Parts:
+        return {} if isinstance(value, _GENERATORS) else _holders.parts_of(value, value is self.fn)
+
+    def changed(self) -> set[int]:
+        """The `id` of each holder whose parts are no longer those that it had."""
+        return {
+            key
+            for key, (value, parts) in self.parts.items()
+            if _holders.differ(parts, self._parts_now(value))
+        }
+
+    def holders_of(self, keys: Iterable[int]) -> set[int]:
+        """All on the way to those, but a class, which can't be copied."""
+        found, pending = set[int](), list(keys)
         while pending:
-            holders = set(self._holders.get(pending.pop(), ())) - stale
-            stale |= holders
+            holders = set(self._holders.get(pending.pop(), ())) - found
+            found |= holders
             pending += holders
+        return found - set(map(id, self.classes))
+
+    def replaced(self, new: Copies, changed: Collection[int] = ()) -> Copies:
+        """`new`, with a copy of each `changed` holder as it was, and of all that holds those."""
+        made = dict(new)
+        stale = (self.holders_of([*new, *changed]) | set(changed)) - set(map(id, self.classes))
+        stale -= made.keys()
 
         def copied(key: int) -> None:
             stale.remove(key)  # So a function that calls itself calls the original.
-            value, parts = self._parts[key]
+            value, parts = self.parts[key]
             for part in parts.values():
                 if id(part) in stale:
                     copied(id(part))
-            changes = {name: made[id(part)] for name, part in parts.items() if id(part) in made}
-            made[key] = _changed(value, changes) if changes else value
+            if key in changed or any(id(part) in made for part in parts.values()):
+                made[key] = _holders.copy_with(value, _swapped(parts, made))
 
-        if id(self.fn) in stale:
-            copied(id(self.fn))
+        for key in self.parts:
+            if key in stale:
+                copied(key)
         return made
 
-
-def is_packed(value: object) -> bool:
-    """Whether it is lowbit's, such as a QTensor, whose floats are no values to be converted."""
-    return type(value).__module__.partition(".")[0] == "lowbit" and not callable(value)
-
-
-def _is_installed(module: object) -> bool:
-    file = getattr(sys.modules.get(str(module)), "__file__", None)
-    return file is not None and file.startswith(_INSTALLED)
-
-
-def _goes_by_attributes(value: object) -> bool:
-    own = isinstance(value, types.SimpleNamespace) or not _is_installed(type(value).__module__)
-    return bool(getattr(value, "__dict__", None)) and (own or callable(value))
-
-
-def _flattened(value: object) -> tuple[list[Any], Any]:
-    return jax.tree_util.tree_flatten_with_path(value, is_leaf=lambda x: x is not value)
+    @contextlib.contextmanager
+    def lent(self, new: Copies) -> Iterator[Copies]:
+        """As `replaced`. What is written to a copy is then written to its original."""
+        made = self.replaced(new)
+        copies = [(self.parts[key][0], twin) for key, twin in made.items() if key not in new]
+        before = [_holders.parts_of(twin) for _, twin in copies]
+        yield made
+        known = {id(each): each for each in self._met}
+        originals = {id(twin): known[key] for key, twin in made.items() if key in known}
+        for (value, twin), old in zip(copies, before):
+            now = _holders.parts_of(twin)
+            if type(value) is type(twin) and _holders.differ(old, now):
+                if isinstance(value, types.FunctionType):  # Other functions share its variables.
+                    now = {name: x for name, x in now.items() if old.get(name, old) is not x}
+                _holders.write(value, _swapped(now, originals))
 
 
-def _parts(value: Any, is_root: bool) -> dict[Any, Any]:
-    if isinstance(value, types.FunctionType):
-        named = _nests.captured(value)
-        if not is_root and _is_installed(value.__globals__.get("__name__")):
-            named = {name: named[name] for name in value.__code__.co_freevars if name in named}
-        return {**named, "__defaults__": value.__defaults__, "__kwdefaults__": value.__kwdefaults__}
-    if isinstance(value, JITTED):
-        return {"__wrapped__": value.__wrapped__}  # type: ignore[attr-defined]
-    if isinstance(value, types.MethodType):
-        return {"__func__": value.__func__, "__self__": value.__self__}
-    if isinstance(value, functools.partial):
-        return {"func": value.func, "args": value.args, "keywords": value.keywords}
-    if isinstance(value, dict):
-        return dict(value)
-    if isinstance(value, (list, tuple)):
-        return dict(enumerate(value))
-    if is_packed(value):
-        return {}
-    if _goes_by_attributes(value):
-        return dict(vars(value))
-    return {path: part for path, part in _flattened(value)[0] if path}
-
-
-def _changed(value: Any, changes: dict[Any, Any]) -> object:
-    """A copy of `value` with other parts."""
-    if isinstance(value, types.FunctionType):
-        return _function(value, changes)
-    parts = {**_parts(value, False), **changes}
-    if isinstance(value, JITTED):  # Its trace has the old parts, and is inlined anyway.
-        return parts["__wrapped__"]
-    if isinstance(value, types.MethodType):
-        return types.MethodType(parts["__func__"], parts["__self__"])
-    if isinstance(value, functools.partial):
-        return type(value)(parts["func"], *parts["args"], **parts["keywords"])
-    if isinstance(value, tuple):
-        return tuple.__new__(type(value), parts.values())
-    if isinstance(value, (dict, list)):
-        twin = copy.copy(value)
-        for key, part in changes.items():
-            twin[key] = part
-        return twin
-    if _goes_by_attributes(value):
-        twin = copy.copy(value)
-        vars(twin).update(changes)
-        return twin
-    return jax.tree.unflatten(_flattened(value)[1], parts.values())
-
-
-def _function(fn: Any, changes: dict[str, Any]) -> object:
-    defaults = changes.pop("__defaults__", fn.__defaults__)
-    keywords = changes.pop("__kwdefaults__", fn.__kwdefaults__)
-    fn = _nnx.holding(fn, changes)
-    twin = types.FunctionType(fn.__code__, fn.__globals__, fn.__name__, defaults, fn.__closure__)
-    twin.__kwdefaults__ = keywords
-    return twin
-
-
-def _name(holder_name: str, holder: object, key: Any) -> str:
-    if isinstance(holder, types.FunctionType):
-        return str(key)
-    if isinstance(holder, (JITTED, types.MethodType)):
-        return holder_name
-    if isinstance(holder, (dict, list, tuple)):
-        return f"{holder_name}[{key!r}]"
-    return holder_name + (f".{key}" if isinstance(key, str) else jax.tree_util.keystr(key))
+def _swapped(parts: Parts, copies: Copies) -> Parts:
+    return {name: copies.get(id(part), part) for name, part in parts.items()}

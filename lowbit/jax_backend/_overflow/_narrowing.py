@@ -1,15 +1,12 @@
 """The two programs of `fits=` and `drift`: the call as it is, and as it would be once converted.
 
-A float32 jaxpr does not show ``x.astype(jnp.float32)``, nor the casts inside `jnp.mean`. So the
-function is traced again, with its arguments and the arrays that it holds in float16, and from the
-same random state. Where that can't be done, rounding stands in: see `_rounding`.
+A float32 jaxpr does not show ``x.astype(jnp.float32)``, nor the casts inside `jnp.mean`. So a
+copy of the function is traced too, with its arguments and the arrays that it holds in float16, and
+from the same state (`_past`). Where that can't be done, rounding stands in (`_rounding`).
 """
 
 from __future__ import annotations
 
-import contextlib
-import copy
-import random
 import traceback
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -20,11 +17,12 @@ import numpy as np
 
 from lowbit.formats import _BY_DTYPE, BF16, Format
 from lowbit.jax_backend import _nnx
-from lowbit.jax_backend._overflow import _calls, _held, _interpreter
+from lowbit.jax_backend._overflow import _calls, _holders, _interpreter
 from lowbit.jax_backend._overflow._calls import Call, Traced
 from lowbit.jax_backend._overflow._graph import Graph, Input, Options
 from lowbit.jax_backend._overflow._interpreter import Ran
 from lowbit.jax_backend._overflow._nodes import Node, name_of
+from lowbit.jax_backend._overflow._past import Past
 from lowbit.jax_backend._overflow._rounding import Rounding
 from lowbit.overflow import _nests
 from lowbit.overflow._watching.families import F
@@ -43,9 +41,9 @@ class Twins:
 
     def __init__(self, call: Call, fmt: Format, drifting: bool) -> None:
         self.call, self.fmt, self.drifting = call, fmt, drifting
-        self._random = _random_state()
-        self._generators = {id(each): copy.deepcopy(each) for each in call.held.generators}
-        traced = _calls.trace(call)
+        self._nest = list(_nests.walk(call.shell.filled(call.arrays)[0]))
+        self._past = Past(call.held, set(map(type, self._nest)))
+        traced = _calls.trace(call, lend=self._past.call)
         used = set(map(id, traced.closed.consts))
         self._extras = [x for x in call.held.arrays if _is_weight(x, used)]
         self.arrays = [*call.arrays, *self._extras]
@@ -98,12 +96,11 @@ class Twins:
         return "bfloat16" if fmt.mantissa_bits <= BF16.mantissa_bits else "float32"
 
     def _traced_in(self, dtype: np.dtype[Any]) -> tuple[Traced, list[Doubt]]:
-        nest = list(_nests.walk(self.call.shell.filled(self.call.arrays)[0]))
-        kept = _ids(each for each in nest if _held.is_packed(each))
+        kept = _ids(each for each in self._nest if _holders.is_packed(each))
         kept |= {id(self.arrays[i]) for i in self.call.numbers}
         # NumPy code can't take a traced table, and an optimizer may keep its state wider.
         tables = {id(x) for x in self._extras if isinstance(x, np.ndarray)}
-        state = _ids(each for each in nest if type(each).__module__.startswith("optax"))
+        state = _ids(each for each in self._nest if type(each).__module__.startswith("optax"))
         try:
             return self._attempt(dtype, kept), []
         except Exception as error:
@@ -122,9 +119,8 @@ class Twins:
         narrow = [jnp.astype(x, dtype) if converts(x) else x for x in self.arrays]
         count = len(self.call.arrays)
         extras = [(x if converts(x) else None, y) for x, y in zip(self._extras, narrow[count:])]
-        with _drawing_from(self._random):
-            call = self.call._replace(arrays=narrow[:count])
-            return _calls.trace(call, extras, copy.deepcopy(self._generators), _unpin)
+        call = self.call._replace(arrays=narrow[:count])
+        return _calls.trace(call, extras, self._past.rehearsal, _unpin)
 
     def _all_rounded(self, why: str) -> Program:
         rounding = Rounding(self.fmt, frozenset(_FLOATS))
@@ -199,23 +195,3 @@ def _ids(nests: Iterator[object]) -> set[int]:
 def _dtypes(graph: Graph) -> set[str]:
     nodes = [node for step in graph.steps() for node in (*step.inputs, *step.outputs)]
     return {name_of(x.aval.dtype) for x in (*nodes, *graph.main.params) if x.held is not None}
-
-
-def _random_state() -> Sequence[Any]:
-    return random.getstate(), np.random.get_state()
-
-
-@contextlib.contextmanager
-def _drawing_from(state: Sequence[Any]) -> Iterator[None]:
-    """For the draws that a function makes in Python while it is traced."""
-
-    def restore(state: Sequence[Any]) -> None:
-        random.setstate(state[0])
-        np.random.set_state(state[1])
-
-    now = _random_state()
-    try:
-        restore(state)
-        yield
-    finally:
-        restore(now)

@@ -13,10 +13,10 @@ from jax.extend.core import JaxprEqn
 
 from lowbit.jax_backend import _internals
 from lowbit.jax_backend._internals import CHECKPOINT, JVP, RECOMPUTED, TRANSPOSE, Mark
+from lowbit.jax_backend._overflow._holders import LIBRARIES
 from lowbit.jax_backend._walk import Path
 from lowbit.overflow._watching.ledger import Site
 
-_LIBRARIES = ("jax", "jaxlib", "flax", "optax", "equinox", "lowbit")
 _OPTIMIZERS = ("optax", "lowbit.jax_backend.optim")
 _LOSSES = os.sep + "losses" + os.sep
 
@@ -59,7 +59,7 @@ def _frames(path: Path) -> Iterator[tuple[str, int, str]]:
 
 
 def site(path: Path, phase: str) -> Site:
-    libraries = (*_folders(_LIBRARIES), contextlib.__file__, functools.__file__)
+    libraries = (*_folders(LIBRARIES), contextlib.__file__, functools.__file__)
     op = path[-1].primitive.name
     if _internals.is_draw(path[-1]):
         op = str(_internals.function_name(path[-1])).strip("_")
@@ -73,7 +73,7 @@ def site(path: Path, phase: str) -> Site:
 
 def in_optimizer(path: Path) -> bool:
     """Whether the user's line is a call of one."""
-    libraries, optimizers = _folders(_LIBRARIES), _folders(_OPTIMIZERS)
+    libraries, optimizers = _folders(LIBRARIES), _folders(_OPTIMIZERS)
     files = (file for file, _, _ in _frames(path) if file != contextlib.__file__)
     inner = list(itertools.takewhile(lambda file: file.startswith(libraries), files))
     return any(x.startswith(optimizers) for x in inner) and not any(_LOSSES in x for x in inner)
