@@ -165,6 +165,10 @@ class Backend(ABC):
     """The product of the matrices `x` and `weight` for a recipe and a key, with the recipe's
     gradients, in the dtype of the sums. A backend without it has only the forward pass."""
 
+    def _has_fp8_units(self, x: Any) -> bool:
+        """Whether `_train` can multiply matrices of E4M3 and E5M2 beside `x` as they are."""
+        return False
+
     def _product_dtype(self, x: Any) -> Any:
         """That of the library's own product of `x` and its like, which autocast may narrow."""
         return x.dtype

@@ -78,6 +78,13 @@ class Arrays(Backend):
         origin = _keys.checked_key(key), _keys.checked_offset(offset)
         return Stream(origin, aligned=is_int(offset) and as_int("offset", offset) % BLOCK == 0)
 
+    def _has_fp8_units(self, x: Array) -> bool:
+        # A tracer has no device, so this asks the default one. On any other XLA widens the codes.
+        device = jax.local_devices()[0]
+        if "cuda" not in device.client.platform_version:
+            return False
+        return tuple(map(int, device.compute_capability.split("."))) >= (8, 9)
+
     def _subkey(self, key: Key, mark: int, x: Array) -> Array:
         return _keys.stream_words(_keys.checked_key(key), None)[:2] ^ _keys.checked_key(mark)
 

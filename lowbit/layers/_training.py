@@ -23,6 +23,7 @@ from lowbit._dispatch import find_backend
 from lowbit._op import Call
 from lowbit._typing import Array, ArrayT, DType, Key
 from lowbit.backend import Backend
+from lowbit.layers._factors import Factors, Operand, factors, transposed
 from lowbit.layers._recipes import Quantizer, Recipe
 from lowbit.layers._rotation import ROTATE, Rotation
 from lowbit.quantization import QTensor, _api, _qtensor
@@ -35,9 +36,6 @@ NO_SECOND_DERIVATIVE = (
 # Each draws from the caller's key XOR its own mark, which is a multiple of 2**64 / golden ratio.
 _DRAWS = ("input", "weight", "dx_gradient", "dx_weight", "dw_gradient", "dw_input", "signs")
 _MARKS = {name: (place + 1) * 0x9E3779B97F4A7C15 % 2**64 for place, name in enumerate(_DRAWS)}
-
-Factors = tuple[Array, Array]
-"""Two matrices to multiply, in the dtype of the sums."""
 
 
 class Kept(NamedTuple):
@@ -69,7 +67,7 @@ def linear(
     if backend._train is not None:
         y = backend._train(recipe, tokens, weight, key)
     elif type(backend).straight_through is Backend.straight_through:  # It has no gradients.
-        y = backend._dot(*output_factors(backend, recipe, tokens, weight, key))
+        y = backend._dot(*output_factors(backend, recipe, tokens, weight, key)[:2])
     else:
         raise TypeError(
             f"a recipe can't set the gradients of {backend.name} arrays: use torch or JAX, or "
@@ -106,10 +104,9 @@ def is_random(recipe: Recipe) -> bool:
 
 
 def output_factors(backend: Backend, recipe: Recipe, x: Array, weight: Array, key: Key) -> Factors:
-    dtype = _wide_dtype(backend, x)
-    x = _rounded(backend, recipe, "input", x, key, dtype)
-    weight = _rounded(backend, recipe, "weight", weight, key, dtype)
-    return x, _transposed(backend, weight)
+    a = _rounded(backend, recipe, "input", x, key)
+    b = _rounded(backend, recipe, "weight", weight, key)
+    return factors(backend, a, b, _wide_dtype(backend, x))
 
 
 def keep(backend: Backend, recipe: Recipe, x: Array, key: Key) -> Kept:
@@ -122,22 +119,22 @@ def keep(backend: Backend, recipe: Recipe, x: Array, key: Key) -> Kept:
 
 
 def dx_factors(backend: Backend, recipe: Recipe, g: Array, weight: Array, key: Key) -> Factors:
-    weight = _rounded(backend, recipe, "dx_weight", _transposed(backend, weight), key, g.dtype)
-    g = _rounded(backend, recipe, "dx_gradient", g, key, g.dtype)
-    return g, _transposed(backend, weight)
+    b = _rounded(backend, recipe, "dx_weight", transposed(backend, weight), key)
+    return factors(backend, _rounded(backend, recipe, "dx_gradient", g, key), b, g.dtype)
 
 
 def dw_factors(backend: Backend, recipe: Recipe, g: Array, kept: Kept, key: Key) -> Factors:
     assert kept.codes is not None
-    g = _rounded(backend, recipe, "dw_gradient", _by_token(backend, g, kept.signs), key, g.dtype)
+    by_token = _by_token(backend, g, kept.signs)
     quantizer = _quantizers(recipe)["dw_input"]
+    x: Operand
     if quantizer is None:
         x = _by_token(backend, backend.xp.astype(kept.codes, g.dtype, copy=False), kept.signs)
     else:
         parts = [part for part in kept[1:] if part is not None]
-        padding = _qtensor.padding_of(quantizer.scheme, g.shape)
-        x = _qtensor.assemble(parts, quantizer.scheme, "float32", padding).dequantize(g.dtype)
-    return g, _transposed(backend, x)
+        padding = _qtensor.padding_of(quantizer.scheme, by_token.shape)
+        x = _qtensor.assemble(parts, quantizer.scheme, "float32", padding)
+    return factors(backend, _rounded(backend, recipe, "dw_gradient", by_token, key), x, g.dtype)
 
 
 def _quantizers(recipe: Recipe) -> dict[str, Quantizer | None]:
@@ -160,14 +157,10 @@ def _draws(quantizer: Quantizer | None) -> bool:
     return quantizer is not None and quantizer.rounding == "stochastic"
 
 
-def _rounded(
-    backend: Backend, recipe: Recipe, operand: str, matrix: Array, key: Key, dtype: DType
-) -> Array:
-    """The values that enter a product, which sums over the last axis of `matrix`."""
+def _rounded(backend: Backend, recipe: Recipe, operand: str, matrix: Array, key: Key) -> Operand:
+    """What enters a product, which sums over the last axis of `matrix`."""
     quantizer = _quantizers(recipe)[operand]
-    if quantizer is None:
-        return backend.xp.astype(matrix, dtype, copy=False)
-    return _quantized(backend, quantizer, operand, matrix, key).dequantize(dtype)
+    return matrix if quantizer is None else _quantized(backend, quantizer, operand, matrix, key)
 
 
 def _quantized(
@@ -195,11 +188,7 @@ def _by_token(backend: Backend, matrix: Array, signs: Array | None) -> Array:
     """An operand of dW, with its tokens last, and rotated if there are signs."""
     if signs is not None:
         (matrix,) = backend._run(ROTATE, Call(Rotation(int(signs.shape[0])), [matrix, signs]))
-    return _transposed(backend, matrix)
-
-
-def _transposed(backend: Backend, matrix: Array) -> Array:
-    return backend.xp.permute_dims(matrix, (1, 0))
+    return transposed(backend, matrix)
 
 
 def _wide_dtype(backend: Backend, x: Array) -> DType:

@@ -103,6 +103,7 @@ _PATHS = {
     "tree_map": "torch.utils._pytree:tree_map",
     "has_bfloat16_units": "torch.cpu:_is_avx512_bf16_supported",
     "tree_map_only": "torch.utils._pytree:tree_map_only",
+    "scaled_mm": "torch:_scaled_mm",
     "grouped_mm": "torch:_grouped_mm",
     "enable_cudnn": "torch._C:_set_cudnn_enabled",
     "enable_mkldnn": "torch._C:_set_mkldnn_enabled",

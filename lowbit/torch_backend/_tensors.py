@@ -22,6 +22,7 @@ from lowbit.overflow._warnings import WARN, Wording
 from lowbit.quantization import _warnings
 from lowbit.torch_backend import (
     _distributed,
+    _fp8,
     _gradients,
     _internals,
     _kernels,
@@ -44,6 +45,9 @@ class Tensors(Backend):
 
     def _stream(self, key: Key, offset: Offset, x: Tensor) -> Stream:
         return (_distributed if _state.is_dtensor(x) else _keys).stream(key, offset, x)
+
+    def _has_fp8_units(self, x: Tensor) -> bool:
+        return _fp8.serves(x)
 
     def _product_dtype(self, x: Tensor) -> torch.dtype:
         is_narrowed = x.dtype != torch.float64 and _state.is_autocast(x)

@@ -107,11 +107,11 @@ def all_factors(recipe, key):
         backend, found = lowbit.backend_of(x), as_recipe(recipe)
         fixed = backend._subkey(key, 0, x)
         return (
-            *_training.output_factors(backend, found, x, weight, fixed),
-            *_training.dx_factors(backend, found, g, weight, fixed),
+            *_training.output_factors(backend, found, x, weight, fixed)[:2],
+            *_training.dx_factors(backend, found, g, weight, fixed)[:2],
             *_training.dw_factors(
                 backend, found, g, _training.keep(backend, found, x, fixed), fixed
-            ),
+            )[:2],
         )
 
     return factors

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from lowbit._typing import Key
 from lowbit.layers import _training
+from lowbit.layers._factors import Factors
 from lowbit.layers._recipes import Recipe
 from lowbit.layers._training import Kept
-from lowbit.torch_backend import _state
+from lowbit.torch_backend import _fp8, _state
 from lowbit.torch_backend._tensors import TENSORS
 
 
@@ -50,7 +51,7 @@ class _Products(torch.autograd.Function):
         global_scale: Tensor | None,
     ) -> tuple[Any, Tensor]:
         factors = _training.output_factors(TENSORS, recipe, x.detach(), weight.detach(), key)
-        return _product(*factors), x.new_empty(0)
+        return _product(factors), x.new_empty(0)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -65,14 +66,19 @@ class _Products(torch.autograd.Function):
         dx = dw = None
         if ctx.needs_input_grad[0]:
             factors = _training.dx_factors(TENSORS, ctx.recipe, g.detach(), weight.detach(), key)
-            dx = _final(_product(*factors).to(hold.dtype), hold, g)
+            dx = _final(_product(factors, hold.dtype).to(hold.dtype), hold, g)
         if ctx.needs_input_grad[1]:
             factors = _training.dw_factors(TENSORS, ctx.recipe, g.detach(), Kept(*kept), key)
-            dw = _final(_product(*factors).to(weight.dtype), hold, g)
+            dw = _final(_product(factors, weight.dtype).to(weight.dtype), hold, g)
         return dx, dw, None, None, None, None, None, None
 
 
-def _product(a: Any, b: Any) -> Tensor:
+def _product(factors: Factors, wanted: torch.dtype = torch.float32) -> Tensor:
+    """In the dtype of the sums, or in the `wanted` one where that spares a pass."""
+    given: Any = factors
+    a, b, a_scale, b_scale = given
+    if a_scale is not None:
+        return _fp8.product(a, b, a_scale, b_scale, wanted)
     if not _state.is_autocast(a):
         return a @ b
     with torch.autocast(a.device.type, enabled=False):
