@@ -1,5 +1,6 @@
 """Options and settings for the tests and the docstring examples alike."""
 
+import gc
 import importlib.util
 import os
 import re
@@ -9,6 +10,9 @@ import pytest
 
 # The workers share the cores, and a pool that spins while it waits starves the other workers.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+# Or in each process Inductor starts others, which import torch to try out the compiler's flags.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
 
 # tools/sanitize.py names another build of the extension, to stand in for the installed one.
 if "LOWBIT_TEST_CORE" in os.environ:
@@ -30,6 +34,17 @@ def pytest_addoption(parser):
     parser.addoption(
         "--allow-missing", action="store_true", help="skip tests whose packages aren't installed"
     )
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that last, which the garbage collector need never visit."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_collection_modifyitems(config, items):

@@ -3,6 +3,8 @@
 import ml_dtypes
 import numpy as np
 
+from tests import xla
+
 
 def dtype_of(name):
     return np.dtype(getattr(ml_dtypes, name, name))
@@ -83,9 +85,7 @@ class JittedJax(Jax):
     traced = True
 
     def prepare(self, function):
-        import jax
-
-        return jax.jit(function)
+        return xla.jit_as_users_do(function)
 
 
 FRAMEWORKS = {

@@ -11,7 +11,7 @@ import re
 import shlex
 import subprocess
 import sys
-from pathlib import Path
+import types
 
 BLOCK = re.compile(
     r"^(?P<online><!-- needs: network -->\n)?```(?P<kind>python|pycon|sh)\n(?P<code>.*?)^```$",
@@ -20,6 +20,7 @@ BLOCK = re.compile(
 
 
 def run(page, online):
+    sys.modules["__main__"] = types.ModuleType("__main__")  # Where pickle looks for its classes.
     text, namespace = page.read_text(encoding="utf-8"), vars(sys.modules["__main__"])
     linecache.updatecache(str(page))  # TorchScript and tracebacks read a function's source.
     for block in BLOCK.finditer(text):
@@ -39,7 +40,3 @@ def run(page, online):
         runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
         if runner.run(test, clear_globs=False).failed:
             sys.exit(1)
-
-
-def main():
-    run(Path(sys.argv[1]), sys.argv[2] == "online")

@@ -1,10 +1,10 @@
 """Arrays sharded among four CPU devices."""
 
-import itertools
 import re
 
 import jax
 import numpy as np
+import pytest
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
@@ -24,19 +24,19 @@ def check_kept(function, x, want):
         assert same(got, want)
 
 
-def check_rounding(mesh):
+def check_rounding(mesh, turn):
     specs = [P(("a", "b")), P(None, ("a", "b")), P("a", "b"), P()]
-    for spec, (shape, offset) in itertools.product(specs, [((8, 128), OFFSET), ((4, 12), 5)]):
+    for number, spec in enumerate(specs, turn):
+        shape, offset = [((8, 128), OFFSET), ((4, 12), 5)][number % 2]
         x = noise(*shape)
         sharded = jax.device_put(x, NamedSharding(mesh, spec))
         check_kept(lambda x, at=offset: encode(x, 7, at), sharded, expected(x, 7, offset))
 
 
-def check_the_other_functions(mesh):
+def check_the_other_functions(mesh, turn):
     x = noise(8, 64)
     codes = lowbit.encode(x, "e2m3")
-    for spec, (function, given) in itertools.product(
-        [P(("a", "b")), P(None, ("a", "b"))],
+    for number, (function, given) in enumerate(
         [
             (jax.jit(jax.grad(lambda x: (round_to(x, 1) ** 2).sum())), x),
             (lambda x: lowbit.cast(x, "bf16", rounding="stochastic", key=2), x),
@@ -46,7 +46,9 @@ def check_the_other_functions(mesh):
             (lambda codes: lowbit.pack(codes, "e2m3"), codes),
             (lambda packed: lowbit.unpack(packed, "e2m3"), lowbit.pack(codes, "e2m3")),
         ],
+        turn,
     ):
+        spec = [P(("a", "b")), P(None, ("a", "b"))][number % 2]
         check_kept(function, jax.device_put(given, NamedSharding(mesh, spec)), function(given))
 
 
@@ -59,12 +61,23 @@ def check_shard_map(mesh):
     check_kept(mapped, jax.device_put(x, NamedSharding(mesh, spec)), expected(x, 7))
 
 
-def check_everything():
+def meshes():
     assert jax.device_count() == 4
     for kind in (AxisType.Auto, AxisType.Explicit):
-        mesh = jax.make_mesh((2, 2), ("a", "b"), axis_types=(kind, kind))
-        check_rounding(mesh)
-        check_the_other_functions(mesh)
+        yield jax.make_mesh((2, 2), ("a", "b"), axis_types=(kind, kind))
+
+
+def check_the_other_half():
+    for turn, mesh in enumerate(meshes(), 1):
+        check_rounding(mesh, turn)
+        check_the_other_functions(mesh, turn)
+
+
+def check_half():
+    """Each function meets each kind of mesh and each spec, though not each pair of them."""
+    for turn, mesh in enumerate(meshes()):
+        check_rounding(mesh, turn)
+        check_the_other_functions(mesh, turn)
         check_shard_map(mesh)
     x = noise(4, 40)
     rows = [expected(x[key], key) for key in range(4)]
@@ -73,5 +86,8 @@ def check_everything():
     assert encode(elsewhere, 1).devices() == elsewhere.devices()
 
 
-def test_sharded_arrays():
-    run_with_four_jax_devices(check_everything)
+@pytest.mark.parametrize(
+    "check", [check_half, pytest.param(check_the_other_half, marks=pytest.mark.whole)]
+)
+def test_sharded_arrays(check):
+    run_with_four_jax_devices(check)

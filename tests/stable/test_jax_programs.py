@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from lowbit import STensor, stabilize
+from tests import xla
 from tests.stable import programs
 from tests.stable.values import exact, precision
 
@@ -14,7 +15,7 @@ from tests.stable.values import exact, precision
 def check(program, seeds, dtype):
     """One compilation serves the inputs of every seed."""
     with precision(dtype):
-        run = jax.jit(stabilize(program.function(jnp, jax.scipy.special), strict=True))
+        run = xla.jit_as_users_do(stabilize(program.function(jnp, jax.scipy.special), strict=True))
         for seed in seeds:
             inputs = [STensor(*map(jnp.asarray, pair)) for pair in programs.inputs(seed, dtype)]
             results = list(map(exact, run(*inputs)))
