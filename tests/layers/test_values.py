@@ -25,12 +25,14 @@ each_way = pytest.mark.parametrize("transposed", [False, True])
 
 @each_way
 @pytest.mark.parametrize("scheme", NAMED + OTHERS, ids=str)
-def test_every_scheme_at_ragged_shapes(scheme, transposed, isa, sample):
+def test_every_scheme_at_ragged_shapes(scheme, transposed, isa, combinations):
     shapes = [(64, 64), (131, 257), (50, 47), (67, 33), (49, 2100), (300, 96)]
     counts = [3] if isa == "portable" else [1, 2, 3, 7, 9, 13, 70]  # Only kernels have tiles.
-    cases = itertools.product(shapes, counts, TOLERANCE, [False, True])
-    for shape, tokens, dtype, has_bias in sample(cases, 3 if isa == "portable" else 12):
-        q, (outputs, inputs) = packed(scheme, *shape), shape[::-1] if transposed else shape
+    count = 3 if isa == "portable" else 12
+    cases = combinations(shapes, counts, TOLERANCE, [False, True], count=count)
+    weights = {shape: packed(scheme, *shape) for shape in {case[0] for case in cases}}
+    for shape, tokens, dtype, has_bias in cases:
+        q, (outputs, inputs) = weights[shape], shape[::-1] if transposed else shape
         x, bias = normal(tokens, inputs, dtype=dtype), None
         if has_bias:
             bias = normal(outputs, dtype=dtype, seed=2)
@@ -44,7 +46,8 @@ def test_every_scheme_at_ragged_shapes(scheme, transposed, isa, sample):
 @pytest.mark.parametrize("scheme", NAMED)
 @pytest.mark.filterwarnings("ignore:the blocks of")
 def test_the_identity_gives_the_dequantized_weight_at_every_length(scheme, transposed, isa, sample):
-    for length in sample(range(1, 100), 2 if isa == "portable" else 12):
+    lengths = range(1, 100)  # Only kernels treat the end of a row apart.
+    for length in sample(lengths, 2, whole=20) if isa == "portable" else sample(lengths, 12):
         q = packed(scheme, 5, length)
         identity = np.eye(5 if transposed else length, dtype=np.float32)
         pieces = [identity[at : at + 16] for at in range(0, len(identity), 16)]

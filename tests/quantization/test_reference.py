@@ -28,10 +28,10 @@ def check(x, scheme, mode="nearest", rule=None, results=()):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-def test_hard_values(isa, scheme, sample):
+def test_hard_values(isa, scheme, combinations):
     rules = ["floor", "ceil"] if scheme.scale == lowbit.E8M0 else [None, "ceil"]
     cases = [(dtype, "nearest", rules[0]) for dtype in FLOATS] + [("float32", "nearest", "ceil")]
-    for dtype, mode, rule in cases + sample(itertools.product(FLOATS, MODES, rules), 2):
+    for dtype, mode, rule in cases + combinations(FLOATS, MODES, rules, count=2):
         x = hard_rows(dtype)
         check(x, scheme, mode, rule, FLOATS)
         if scheme.global_scale or scheme.block is None or scheme.block[0] != 1:
@@ -101,9 +101,9 @@ def test_random_schemes_and_shapes_give_the_portable_bytes(use_isa, sample):
 
 
 @pytest.mark.parametrize("scheme", SCHEMES, ids=str)
-def test_a_transposed_array_of_several_panels(use_isa, scheme, sample):
-    cases = itertools.product(_native.choices()[:-1], FLOATS, ["nearest", "stochastic"])
-    for path, dtype, mode in sample(cases, 3):
+def test_a_transposed_array_of_several_panels(use_isa, scheme, combinations):
+    cases = combinations(_native.choices()[:-1], FLOATS, ["nearest", "stochastic"], count=3)
+    for path, dtype, mode in cases:
         use_isa(path)
         x = weights((2, 1301, 141), dtype).swapaxes(1, 2)
         got, expected = (lowbit.quantize(a, scheme, rounding=mode, key=1) for a in (x, x.copy()))

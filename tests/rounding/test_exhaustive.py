@@ -63,9 +63,9 @@ def test_named_formats_on_every_instruction_set(fmt, use_isa):
 
 @pytest.mark.parametrize("name", ["torch", "jax"])
 @pytest.mark.parametrize("fmt", NAMED, ids=str)
-def test_named_formats_on_the_portable_path_of_each_framework(fmt, name, sample, use_isa):
+def test_named_formats_on_the_portable_path_of_each_framework(fmt, name, combinations, use_isa):
     paths = [EVERY_ISA[0], ("portable", name)]
-    check_encoding(fmt, sample(SETTINGS, 2), paths, use_isa)
+    check_encoding(fmt, combinations(FLOATS, MODES, (False, True), count=2), paths, use_isa)
     check_decoding(fmt, paths, use_isa)
 
 
