@@ -23,7 +23,8 @@ def counted(count: int, noun: str) -> str:
 
 def percent(share: float) -> str:
     if share >= 100:
-        return "inf" if share == float("inf") else f"{share:.2g} times"
+        size = f"{share:,.0f}" if share < 1e6 else f"{share:.2g}"
+        return "inf" if share == float("inf") else f"{size} times"
     return f"{share:.0%}" if share >= 0.095 else f"{100 * share:.2g}%"
 
 

@@ -136,6 +136,30 @@ def scattered(x):
     return torch.empty_like(x).index_copy(0, torch.arange(len(x)), x)
 
 
+def converted(make, name, x, fits=None):
+    """A module of which one value does not fit float16."""
+
+    def report():
+        module = make().eval()
+        getattr(module, name).data.view(-1)[0] = 1e5
+        return watch(module.half(), fits=fits)(torch.tensor(x).half())[1]
+
+    return report
+
+
+def masked_bias(x):
+    layer = nn.Linear(2, 3).half()
+    layer.bias.data[0] = -INF
+    return layer(x).softmax(-1)
+
+
+def fused_layer():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True).eval()
+    layer.self_attn.in_proj_weight.data *= 500
+    with torch.no_grad():
+        return watch(layer.half())(torch.randn(2, 5, 8).half())[1]
+
+
 def adam(**options):
     return lambda weights: torch.optim.Adam(weights, **options)
 
@@ -179,6 +203,54 @@ FAULTS = {
         trained(lambda w: optim.SGD(w, 1000), torch.float32, FP16, gain=1e3),
         "overflow step",
         "rate",
+    ),
+    "own 8-bit state": (
+        trained(lambda w: optim.AdamW(w, state_bits=8), torch.float32, gain=1e25),
+        "overflow step",
+        "clip",
+    ),
+    "a weight that is inf": (
+        converted(lambda: nn.Linear(2, 2), "weight", [1e-3, 1]),
+        "overflow addmm",
+        "from the start",
+    ),
+    "a weight that is inf, predicted": (
+        converted(lambda: nn.Linear(2, 2), "bias", [1, 1], "bf16"),
+        "overflow addmm",
+        "from the start",
+    ),
+    "a variance that is inf": (
+        converted(lambda: nn.BatchNorm1d(2), "running_var", [[300, 1]]),
+        "overflow native_batch_norm",
+        "from the start",
+    ),
+    "a variance beyond float32": (
+        single(lambda x: functional.instance_norm(x), [[[2e19, -2e19] * 16]]),
+        "overflow native_batch_norm",
+        "rescale",
+    ),
+    "inside a layer norm": (
+        single(lambda x: functional.layer_norm(x, (32,)), [2e19, -2e19] * 16),
+        "",
+        "rescale",
+    ),
+    "inside a fused layer": (fused_layer, "nan transformer_encoder_layer_fwd", "float32"),
+    "a sum beside a mask": (real(lambda x: x.cumsum(0), [6e4, 6e4, -INF]), "overflow", "float32"),
+    "a product beside a mask": (
+        real(lambda m, x: torch.addmm(m, -x, x.T), [[0, -INF], [0, 0]], [[300], [1]]),
+        "overflow addmm",
+        "float32",
+    ),
+    "two masks": (real(torch.add, [-INF, 6e4], [-INF, 6e4]), "overflow add", "float32"),
+    "through a list": (
+        real(lambda x: torch.tensor((x * x).tolist()).rsqrt(), [300]),
+        "overflow mul",
+        "float32",
+    ),
+    "dequantize": (
+        predicted(lambda x: lowbit.quantize(x, "fp8").dequantize() * 9, [3e4]),
+        "overflow mul",
+        "float32",
     ),
     "addcdiv": (
         real(lambda a, b: torch._foreach_addcdiv_([a], [a + 1], [b]), [1], [0]),
@@ -290,6 +362,11 @@ HEALTHY = {
     "a clamp alone": single(lambda x: x.clamp(-448, 448) * 2, [900] * 9),
     "mxfp4": predicted(lambda x: lowbit.fake_quantize(x, "mxfp4"), torch.linspace(-3, 3, 64) ** 3),
     "nvfp4": predicted(lambda x: lowbit.quantize(x, "nvfp4").dequantize(), torch.arange(32) / 1e4),
+    "dequantize to float32": predicted(
+        lambda x: lowbit.quantize(x, "mxfp8").dequantize(torch.float32) * 9, [3e4] * 32
+    ),
+    "a mask in a bias": real(masked_bias, [1, 2]),
+    "a mask in a sum": real(lambda x: x.cumsum(0).softmax(0), [1, 2, -INF]),
     "checked": real(lambda x: x * (not lowbit.detect_overflow(x * x)), [300]),
     "gpt2's beams": transformer("gpt2", None),
     "llama's beams, predicted": transformer("llama", FP16),

@@ -1,6 +1,7 @@
 """`drift` in torch, against narrow runs that are made by hand."""
 
 import copy
+import functools
 import json
 import math
 import pickle
@@ -210,6 +211,61 @@ def test_a_cache_is_filled_once():
         assert 0 < report.error < 0.02
 
 
+def table_like(x):
+    return torch.arange(4).to(x.dtype) / 3
+
+
+TABLES = {}
+
+
+class Tabled(nn.Module):
+    own = {}  # noqa: RUF012
+
+    def forward(self, x):
+        return x * self.own.setdefault(4, table_like(x)) * TABLES.setdefault(4, table_like(x))
+
+
+def test_what_the_narrow_run_caches_is_taken_back():
+    x, cache, last = torch.randn(4), {}, None
+
+    def fn(x):
+        nonlocal last
+        last = x if last is None else last + x
+        return Tabled()(last) * cache.setdefault(4, table_like(x))
+
+    result, report = drift(fn, BF16)(x)
+    table = table_like(x)
+    assert torch.equal(result, x * table * table * table)
+    assert report.unsure == []
+
+
+def test_a_cache_that_is_out_of_reach_is_no_all_clear():
+    x, tables = torch.randn(4), []
+    table = functools.cache(lambda: tables.pop())
+
+    def fn(x):
+        tables.append(table_like(x))
+        return x * table()
+
+    (doubt,) = drift(fn, BF16)(x)[1].unsure
+    assert (doubt.op, "cache" in doubt.reason) == ("mul", True)
+
+
+def test_an_overflow_that_the_sample_misses_is_worst():
+    x = torch.ones(100_000)
+    x[1] = 300
+    worst = drift(lambda x: (x * x).sum(dtype=torch.float32), FP16)(x)[1].worst
+    assert (worst.op, worst.after, worst.cause) == ("mul", math.inf, None)
+
+
+def test_a_result_that_is_the_same_or_has_masks_gets_no_warning():
+    x = torch.linspace(0, 1000, 50)
+    text = str(drift(lambda x: ((x * 3.1).cos() > 2).long(), BF16)(x)[1])
+    assert text.startswith("In bf16 the result is the same.")
+    assert "Try" not in text
+    assert "inf" not in str(drift(lambda x: x.masked_fill(x > 9, -math.inf), BF16)(x)[1])
+
+
 @pytest.mark.parametrize("fmt", ["e4m3", "e5m2", "e3m2", lowbit.Format(6, 9), lowbit.Format(8, 2)])
 def test_rounding_stands_in_for_a_dtype(fmt):
     def rounded(x):
@@ -269,6 +325,7 @@ def test_an_error_leaves_the_model_as_it_was():
 def test_nothing_to_compare_or_to_convert_is_no_all_clear():
     assert "returns nothing" in drift(lambda x: None, BF16)(torch.ones(1))[1].unsure[0].reason
     assert "nothing was converted" in str(drift(lambda: torch.ones(2) / 3, BF16)()[1])
+    assert "bf16 already" in drift(torch.exp, BF16)(torch.ones(1).bfloat16())[1].unsure[0].reason
 
 
 def test_the_report_as_text_json_html_plot_and_pickle(tmp_path):

@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 from lowbit import watch
+from lowbit.torch_backend import use_recipe
 from tests.overflow.networks import Net
 
 F32 = torch.float32
@@ -41,6 +42,27 @@ def test_prediction_of_norms_that_are_float32_inside(norm):
     x = torch.tensor([[300.0, -30000.0]])
     assert watch(norm(2), fits="fp16")(x)[1].events == []
     assert watch(lambda x: norm(2)(x) * 1e5, fits="fp16")(x)[1].first.op == "mul"
+
+
+def test_the_gradients_are_those_of_a_plain_run_to_the_bit():
+    def gradient(x):
+        y = x * 3
+        for _ in range(2):
+            wide = y.float()
+            y = y + (wide * (wide * wide).mean().rsqrt()).to(x.dtype)
+        return torch.autograd.grad(y.sin().sum(), x)[0]
+
+    x = torch.linspace(-3, 3, 999, requires_grad=True)
+    assert torch.equal(watch(gradient, fits="fp16")(x)[0], gradient(x))
+
+
+def test_a_recipe_leaves_no_doubt():
+    model = nn.Sequential(nn.Linear(32, 32))
+    use_recipe(model, "fp8")
+    x = torch.ones(32, 32, requires_grad=True)
+    report = watch(lambda x: (model(x) * 6e4).sum().backward(), fits="fp16")(x)[1]
+    assert (report.first.kind, report.unsure) == ("overflow", [])
+    assert watch(model, fits="fp16")(x * 6e4)[1].first.module == "0"
 
 
 def test_prediction_of_a_weight_that_does_not_fit():

@@ -107,16 +107,32 @@ def error_of(narrow, wide):
 
 
 @pytest.mark.parametrize("attention", ["eager", "sdpa"])
-@pytest.mark.parametrize("rtol", [0.05, 1e-3])
+@pytest.mark.parametrize(("gain", "rtol"), [(1500, 0.05), (4500, 0.05), (4500, 1e-3)])
 @torch.no_grad()
-def test_huge_attention_scores(attention, rtol):
+def test_huge_attention_scores(attention, gain, rtol):
+    """At 4500, the scores are also larger than float16's mask."""
     model = architectures.build("llama", attention)
-    model = architectures.scale(model, 1500 * 3, ["q_proj", "k_proj"]).half()
+    model = architectures.scale(model, gain, ["q_proj", "k_proj"]).half()
     tokens = torch.randint(64, (2, 16), generator=torch.Generator().manual_seed(0))
     expected = copy.deepcopy(model).float()(tokens).logits
     names = repair(model, lambda: model(tokens).logits, rtol=rtol)
     assert error_of(model(tokens).logits, expected) <= rtol
     assert rtol < 0.05 or "" not in names
+    other = torch.cat([tokens[:, :8], tokens[:, :8]], 1)
+    assert torch.equal(model(other).logits[:, :8], model(tokens).logits[:, :8])
+
+
+def test_a_compiled_model_has_the_names_of_its_reports():
+    model = torch.compile(Model().half(), backend="eager")
+    assert repair(model, lambda: model(X.half())) == ["blocks.1.down"]
+    assert keep_in_fp32(model, "head").head.weight.dtype == torch.float32
+
+
+def test_a_weight_that_is_inf_is_beyond_repair():
+    model = nn.Linear(8, 8).half()
+    model.weight.data[0, 0] = torch.inf
+    with pytest.raises(RuntimeError, match="already holds inf"):
+        repair(model, lambda: model(X.half()))
 
 
 class Angles(nn.Module):

@@ -20,11 +20,13 @@ OPTIMIZERS = {
 }
 
 
-def loop(kind="plain", steps=8, fault=lambda step, y: y, scale=2.0**20, clip=True, told=True):
+def loop(
+    kind="plain", steps=8, fault=lambda step, y: y, scale=2.0**20, clip=True, told=True, fits=None
+):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 4), nn.ReLU(), nn.Linear(4, 2))
     optimizer, scaler = OPTIMIZERS[kind](model.parameters()), torch.amp.GradScaler("cpu", scale)
-    with watching(model, optimizer=optimizer, scaler=scaler if told else None) as report:
+    with watching(model, fits, optimizer=optimizer, scaler=scaler if told else None) as report:
         for step in range(steps):
             with torch.autocast("cpu", torch.float16):
                 loss = fault(step, model(torch.randn(3, 4))).float().sum()
@@ -47,6 +49,49 @@ def test_a_scaler_finds_its_scale_and_skipped_steps_count(kind, clip):
     assert (report.events[0].kind, report.events[0].step) == ("overflow", 0)
     late = loop(kind, 10, lambda step, y: y * (1e9 if step == 9 else 1), clip=clip)[0].first
     assert (late.op, late.phase, late.step) == ("mul", "forward", 9)
+
+
+@pytest.mark.parametrize("scale", [2.0**20, 2.0**14])
+def test_a_scaler_finds_its_scale_in_a_prediction(scale):
+    report = loop("lowbit", scale=scale, fits=FP16)[0]
+    assert (report.first, report.unsure) == (None, [])
+
+
+def test_a_write_to_what_the_wide_run_has_spoilt_too():
+    def fn(x):
+        y = x.float().log() * 1
+        y.sum().item()
+        return y.add_(x)
+
+    assert watch(fn, fits=FP16)(torch.tensor([0.0, 1.0]))[1].first.op == "log"
+
+
+def test_a_closure_that_runs_many_times_is_one_step():
+    model = linear(1)
+    optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=3)
+
+    def closure():
+        optimizer.zero_grad()
+        loss = model(torch.ones(2)).square().sum()
+        loss.backward()
+        return loss
+
+    with watching(model, optimizer=optimizer) as report:
+        optimizer.step(closure)
+        (half(300) * 300).item()
+    assert report.first.step == 1
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_watching_goes_on_after_a_step_that_raises(kind):
+    model = linear(1)
+    with watching(model) as report:
+        with pytest.raises(ZeroDivisionError):
+            OPTIMIZERS[kind](model.parameters()).step(lambda: 1 / 0)
+        with torch.no_grad():
+            (half(300) * 300).item()
+    assert report.first.op == "mul"
+    assert "learning rate" not in str(report)
 
 
 def test_without_the_scaler_its_overflows_are_harmful():
@@ -143,6 +188,7 @@ def in_a_set_dtype(x):
         (in_a_set_dtype, "follows the model", True),
         (lambda x: x + 1 if (x + 0.01 > x).all() else x, "other branch", True),
         (lambda x: ((x + 0.01) - x).multinomial(1), "raises", True),
+        (lambda x: x.masked_fill(x < 0, -1e9), "raises", False),
         (lambda x: torch.from_numpy(x.numpy() ** 2), "leave torch", False),
         (lambda x: torch.full((2,), 300.0) ** 2, "nothing would be converted", False),
     ],

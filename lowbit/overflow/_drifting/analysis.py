@@ -109,6 +109,7 @@ def analyse(trace: Trace) -> Analysis:
         rounders[i] = i if own[i] >= _FAIR_SHARE else rounders.get(parents[i], -1)
     sums = _summed(steps, errors, parents)
     runs = Counter(steps[i].site for i in feeding)
+    overflows = {each.site for each in trace.ledger.listed() if each.kind == "overflow"}
     worst: dict[Site, int] = {}
     for i in listed:
         if sums[i] > sums[worst.setdefault(steps[i].site, i)]:
@@ -122,6 +123,7 @@ def analyse(trace: Trace) -> Analysis:
     def with_cause(i: int) -> DriftRow:
         cause = rounders.get(parents[i], -1)
         amplifies = cause >= 0 and steps[cause].site != steps[i].site and _updated(steps, i) < 0
+        amplifies &= not (math.isinf(errors[i]) and steps[i].site in overflows)
         return dataclasses.replace(row(i), cause=row(cause)) if amplifies else row(i)
 
     rows = [with_cause(i) for i in sorted(worst.values(), key=lambda i: (-sums[i], i))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
 from typing import TYPE_CHECKING, Any, Callable
 
@@ -11,13 +12,14 @@ from lowbit.overflow import _text
 from lowbit.overflow._drifting.analysis import Analysis, DriftRow
 from lowbit.overflow._watching import wording
 from lowbit.overflow._watching.families import F, accumulates, family_of
+from lowbit.overflow._watching.ledger import UNEXPLAINED
 from lowbit.overflow._watching.report import Report
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_LISTED, _MOST_IN_A_TABLE = 3, 30
-_LEAST_SHARE = 0.05
+_LEAST_SHARE = 0.1  # Of the largest one.
 
 
 class DriftReport(Report):
@@ -90,6 +92,8 @@ class DriftReport(Report):
             lines = [f"The runs in {self.format} and in the wide dtype could not be compared."]
         elif math.isinf(self.error):
             lines = [f"In {self.format} the result is lost."]
+        elif not self.error:
+            lines = [f"In {self.format} the result is the same."]
         else:
             lines = [f"In {self.format} the result is {_text.percent(self.error)} off."]
         if worst is not None and worst.added > 0:
@@ -100,23 +104,30 @@ class DriftReport(Report):
                 lines.append(f"  It amplifies the rounding in {wording.place(cause)}{at}")
             notable = [row for row in others if row.added >= worst.added / 10]
             lines += [f"Next: {_growth(row)}" for row in notable[:_MOST_LISTED]]
-            if self.first is None:
+            if self.first is None and self.error:
                 lines += self._advice(worst)
         if self.first is not None:
             lines += wording.harm(ledger, self.loss_scale)
-        return lines + wording.doubts(ledger, in_drift=True) + ledger.notes
+        # While the error is finite, an inf in the result is one that the wide run has too.
+        notes = [x for x in ledger.notes if x != UNEXPLAINED or not math.isfinite(self.error)]
+        return lines + wording.doubts(ledger, in_drift=True) + notes
 
     def _advice(self, worst: DriftRow) -> list[str]:
         fmt = self.format
-        if worst.after < 4 * fmt.eps and self.error < 4 * fmt.eps:
+        # A result that is far better than its worst step may still have a small part that is bad.
+        if self.error < 4 * fmt.eps and worst.after < min(16 * fmt.eps, max(0.1, 4 * fmt.eps)):
             return [f"That is {fmt}'s ordinary rounding."]
         shares = list(self.modules.items())[:_MOST_LISTED]
-        shares = [(name, share) for name, share in shares if share >= _LEAST_SHARE]
+        shares = [(name, share) for name, share in shares if share >= shares[0][1] * _LEAST_SHARE]
         if not any(name for name, _ in shares) or self.modules.get("", 0) > 0.5:
             return [f"Try: {_on_row(worst)}"]
         top = "the arguments, or at the top level"
         begins = [f"  {_text.percent(share)} in {name or top}" for name, share in shares]
         keep = f"Try: keep those modules in float32{self._ledger().repair}."
+        sums = itertools.accumulate(self.modules.values())
+        needed = next((count for count, total in enumerate(sums, 1) if total >= 0.5), 0)
+        if needed > _MOST_LISTED:
+            begins.append(f"  It is spread out: half of it takes the first {needed} of .modules.")
         return ["Where the error begins:", *begins, keep]
 
     def _table(self) -> tuple[list[str], list[list[str]]]:

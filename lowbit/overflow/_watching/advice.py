@@ -28,6 +28,10 @@ _BY_DETAIL = {
         "check the indices. JAX has no ignore_index: replace a label such as -100 by 0 with "
         "`where` first, and leave its loss out. A token's id must be below the embedding's size."
     ),
+    origins.INF_WEIGHT: (
+        "detect_overflow(model) names it. If a conversion made the inf, load the weights again, "
+        "and keep that module in float32 from the start."
+    ),
     origins.BEYOND_FORMAT: f"{_SCALE_FIRST}, or pass saturate=True to clip them.",
     origins.CLAMPED: f"{_SCALE_FIRST}: the clamp only hides that they don't fit.",
     origins.SCALE_TOO_SMALL: "use a scheme whose scales reach further, as with a global_scale.",
@@ -55,19 +59,19 @@ def on(origin: Origin, ledger: Ledger, scale: float | None) -> str:
     site, finding, effect = origin.site, origin.finding, effect_of(origin)
     if origin.mask and origin.kind == "overflow" and effect is not None:
         return _on_mask(effect)
+    if finding.detail in _BY_DETAIL:
+        return _BY_DETAIL[finding.detail]
     if finding.inherited:
         if origin.kind == "nan":
             return "watch the earlier step that made it. detect_overflow finds that step."
         return "rescale it, or keep it in float32. tensor_stats finds which array it is."
-    if finding.detail in _BY_DETAIL:
-        return _BY_DETAIL[finding.detail]
     if origin.in_optimizer or site.op == "addcdiv":
         return _in_optimizer(origin)
     if lost_gradient(origin) and scale:
         return f"scale the loss by {scale:.0f} and the gradients back, or use bf16."
     if origin.kind == "underflow" and effect is not None:
         return _on_lost_zeros(origin, effect)
-    if origin.kind in ("overflow", "underflow"):
+    if origin.kind in ("overflow", "underflow") or finding.detail == origins.INSIDE:
         return _on_range(origin, ledger)
     if site.phase == "backward":
         return (

@@ -23,6 +23,7 @@ class Site(NamedTuple):
 
 
 NOWHERE = Site("", "", "", "forward")
+UNEXPLAINED = "The result holds inf or NaN all the same, from an input or a constant."
 
 
 @dataclass(frozen=True)
@@ -180,7 +181,7 @@ class Ledger:
         shows = any(each.bad - each.over for each in results)
         self.shows |= shows
         if shows and not self.harmed and not any(x.suspect for x in self.origins.values()):
-            self.note("The result holds inf or NaN all the same, from an input or a constant.")
+            self.note(UNEXPLAINED)
 
     def any_harmful(self) -> bool:
         """Whether an inf or a NaN has done harm."""

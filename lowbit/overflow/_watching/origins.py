@@ -33,6 +33,8 @@ NO_ALIGNMENT = "no alignment fits, as a target is longer than its input"
 MASK_COUNTED = "a masked, infinite value counts in the total"
 BEYOND_FORMAT = "a value is beyond the format's range"
 OUT_OF_BOUNDS = "an index is out of bounds, so JAX filled in NaN"
+INF_WEIGHT = "a weight or a running statistic already holds inf"
+INSIDE = "a value inside it leaves the range"
 CLAMPED = "clamped before a cast"
 SCALE_TOO_SMALL = "no scale is large enough"
 SCALE_TOO_LARGE = "no scale is small enough, so all is lost to zero"
@@ -61,6 +63,8 @@ def find(op: Operation, tainted: bool = True) -> Iterator[Finding]:
         share = result.inf / result.size
         yield Finding("divide_by_zero", MASK_COUNTED, result.inf, share, mask=True)
     overflowed = _overflowed(op)
+    if "attention" in op.name and not (tainted or overflowed):  # A mask puts no inf in its results.
+        overflowed = result.inf
     if overflowed:
         yield _overflow(op, overflowed)
     if _unexplained(op, lambda m: m.inf - m.over) > 0 and not (overflowed and op.exact is None):
@@ -146,6 +150,11 @@ def inherited(measure: Measure, op: Operation, name: str = "an input") -> Iterat
         yield found._replace(inherited=True, pending=True)
 
 
+def of_weight(measure: Measure) -> Finding:
+    """For one that holds inf, as ``.half()`` leaves those that don't fit."""
+    return Finding("overflow", INF_WEIGHT, measure.inf, measure.inf / measure.size, inherited=True)
+
+
 def _unexplained(
     op: Operation, count: Callable[[Measure], int], result: Measure | None = None
 ) -> int:
@@ -213,6 +222,8 @@ def _exact_infs(op: Operation) -> int:
 def _why_nan(op: Operation) -> str:
     first, last = (op.operands[0], op.operands[-1]) if op.operands else (Measure(), Measure())
     inf, zero = any(m.inf for m in op.operands), any(m.zero for m in op.operands)
+    if op.family is F.OTHER and op.exact is not None and not op.exact.nan:
+        return INSIDE
     if op.family is F.DIVIDE:
         cases = {"0/0": first.zero and last.zero, "inf/inf": first.inf and last.inf}
     elif op.name == "addcdiv" and len(op.operands) >= 3:

@@ -17,14 +17,16 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from lowbit.overflow._watching.ledger import Doubt, Site
+from lowbit.quantization import QTensor
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Args, Kwargs
-from lowbit.torch_backend._overflow import _precision, _spelling
+from lowbit.torch_backend._overflow import _places, _precision, _spelling
 from lowbit.torch_backend._overflow._narrow import CONVERTIBLE, Narrow
 from lowbit.torch_backend._overflow._places import Places
 from lowbit.torch_backend._overflow._schemas import flat
 from lowbit.torch_backend._overflow._shadows import Shadows, can_shadow
-from lowbit.torch_backend._overflow._spelling import WIDE, Meaning, Spelling
+from lowbit.torch_backend._overflow._spelling import NARROW, WIDE, Meaning, Spelling
+from lowbit.torch_backend._overflow._sums import alias_of
 
 _FULL = (torch.float32, torch.float64)
 _READ_DTYPE = vars(Tensor.__mro__[1])["dtype"].__get__
@@ -33,6 +35,8 @@ _CASTS = {Tensor.to, Tensor.type, Tensor.type_as}
 _TO_NUMPY = {Tensor.numpy, Tensor.__array__}
 # These compute in float32, and cast their result back.
 _WIDE_INSIDE = {functional.scaled_dot_product_attention, functional.rms_norm, torch.rms_norm}
+# lowbit's own, whose casts are to the dtypes of their operands.
+_FOLLOWING = ("lowbit.layers", "lowbit.torch_backend._gradients")
 # These run Python code that has casts of its own.
 _ENTERED = {Tensor.backward, torch.autograd.backward, torch.autograd.grad}
 _ENTERED |= {functional.multi_head_attention_forward}
@@ -97,7 +101,7 @@ class Casts(TorchFunctionMode):
             return x
         before, self.asked, self.is_casting = self.asked, meaning, True
         try:
-            return torch.ops.aten.alias.default(x)
+            return alias_of(x)
         finally:
             self.asked, self.is_casting = before, False
 
@@ -121,17 +125,34 @@ class Casts(TorchFunctionMode):
                 dtype = argument if isinstance(argument, torch.dtype) else dtype
         if not isinstance(dtype, torch.dtype) or dtype not in _FULL or func is Tensor.view:
             return None
+        return self._spelled(func.__name__, _caller(), dtype, args)
+
+    def of_dequantized(self, dtype: torch.dtype, was_narrow: bool) -> Meaning:
+        """For the `QTensor.dequantize` under way. lowbit's layers cast their own products."""
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame.f_code is not QTensor.dequantize.__code__:
+            frame = frame.f_back
+        if frame is None or frame.f_back is None or frame.f_back is not _places.callers_frame():
+            return WIDE
+        given = frame.f_locals["dtype"]
+        if given is None or dtype not in _FULL:
+            return Meaning(was_narrow or given is not None)
+        return self._spelled("dequantize", frame.f_back, dtype, ()) if given is dtype else WIDE
+
+    def _spelled(self, name: str, frame: FrameType, dtype: torch.dtype, args: Args) -> Meaning:
         if _precision.inside_kept_module():
             return WIDE
-        meaning = self._spelling.meaning(_caller(), dtype)
+        meaning = self._spelling.meaning(frame, dtype)
         if meaning.known:
             return meaning
+        if _places.is_called_by(*_FOLLOWING):
+            return NARROW
         given = [x for x in flat(args) if isinstance(x, Tensor) and x.dtype in CONVERTIBLE]
         models = {*self._narrow.sources, *(x.dtype for x in given if not self._shadows.entry(x))}
         if dtype not in (models or {torch.float32}):
             return WIDE
         reason = "harm follows if this dtype follows the model, which the code does not show"
-        site = self._places.site(func.__name__, _internals.current_node())
+        site = self._places.site(name, _internals.current_node())
         return Meaning(True, Doubt(*site, reason))
 
 

@@ -10,11 +10,13 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 import operator
 import random
 import weakref
 from collections import deque
 from collections.abc import Iterable
+from types import FunctionType
 from typing import Any, Callable
 
 import numpy as np
@@ -22,6 +24,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from lowbit.overflow import _nests
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Args, Kwargs
 from lowbit.torch_backend._overflow import _precision
@@ -93,13 +96,17 @@ class Conversion:
             self._note(reachable([value]))
         elif has_own_state(value) and not isinstance(value, dict):
             self._note_if_it_holds_tensors(value)
+        elif isinstance(value, dict):
+            self._undo.append(functools.partial(_drop_new_tensors, value, dict(value)))
+        elif inspect.isfunction(value):
+            self._undo.append(functools.partial(_rebind, value, _nests.captured(value)))
 
     def _note_if_it_holds_tensors(self, holder: object) -> None:
         """A cache is rolled back, but not a counter of calls."""
         undos = [x for x in map(_saved, reachable([holder])) if x is not None]
 
         def undo() -> None:
-            if any(isinstance(x, Tensor) for x in reachable([holder])):
+            if _holds_tensors(holder):
                 for each in undos:
                     each()
 
@@ -124,6 +131,8 @@ class Conversion:
             )
         with unobserved():
             self._note(reachable(map(vars, modules)))
+            for kind in set(map(type, modules)):
+                self._take_caches_of(kind)
             kept = {
                 id(x) for each in modules if _precision.is_kept(each) for x in _tensors_of(each)
             }
@@ -133,6 +142,13 @@ class Conversion:
                 kept |= {id(x.grad)} if id(x) in kept else set()
             convert = _internals.module_converter_of(root)
             convert(lambda x: self._converted(x, keep=id(x) in kept))
+
+    def _take_caches_of(self, kind: type[nn.Module]) -> None:
+        """The dicts of a class, and the global ones of its `forward`."""
+        named = _nests.captured(kind.forward) if inspect.isfunction(kind.forward) else {}
+        for value in (*vars(kind).values(), *named.values()):
+            if type(value) is dict:
+                self._take_other(value)
 
     def take_weight(self, x: Tensor) -> None:
         """Converts a leaf in place, since an optimizer or a gradient may go by its identity."""
@@ -199,6 +215,30 @@ class Conversion:
         self._undo.clear()
         self.unread.clear()
         self.arguments.clear()
+
+
+def _holds_tensors(value: object) -> bool:
+    return any(isinstance(x, Tensor) for x in reachable([value]))
+
+
+def _drop_new_tensors(cache: dict[object, object], before: dict[object, object]) -> None:
+    for key, value in list(cache.items()):
+        if value is not before.get(key) and _holds_tensors(value):
+            if key in before:
+                cache[key] = before[key]
+            else:
+                del cache[key]
+
+
+def _rebind(function: FunctionType, before: dict[str, object]) -> None:
+    """Gives the ``nonlocal`` and ``global`` variables that took tensors their old values."""
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+    for name, value in _nests.captured(function).items():
+        if name in before and value is not before[name] and _holds_tensors(value):
+            if name in cells:
+                cells[name].cell_contents = before[name]
+            else:
+                function.__globals__[name] = before[name]
 
 
 def _is_generator(x: object) -> bool:

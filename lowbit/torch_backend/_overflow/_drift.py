@@ -7,6 +7,7 @@ in float32 and rounded.
 
 from __future__ import annotations
 
+import functools
 from typing import Any, Callable, TypeVar
 
 import torch
@@ -143,13 +144,18 @@ def drifted(
         return fn(*args, **kwargs)
 
     with switched(mode.conversion):
-        converted = mode.conversion.take_call(fn, args, kwargs)
-        run = Run(mode, lambda: watched(*converted))
+        run = Run(mode, functools.partial(watched, *mode.conversion.take_call(fn, args, kwargs)))
     wide = Recorder(Ledger(None), model, None, judges=False)
     if any(isinstance(each, torch.nn.MultiheadAttention) for each in mode.places.modules()):
         wide.calls = [Passing()]
+    wide.left_behind.update(mode.narrow_storages())
     with session(wide):
         result = watched(args, kwargs)
+    mode.ledger.doubts.update(wide.ledger.doubts)
+    if list(narrow.sources) == [narrow.dtype] and not narrow.carried:
+        mode.ledger.doubt(NOWHERE, f"all was {fmt} already: convert the model to float32 first")
+    elif narrow.dtype in narrow.sources and not narrow.carried:
+        mode.ledger.note(f"Some weights or arguments were {fmt} already, in the wide run too.")
     if not narrow.sources and mode.ledger.operations:
         reason = "nothing was converted, as fn makes all its tensors itself: pass them as arguments"
         mode.ledger.doubt(NOWHERE, reason)

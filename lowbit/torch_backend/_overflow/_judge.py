@@ -97,6 +97,8 @@ class Judge:
             suspect = bool(found.bad) or _may_have_lost(call, found, fmt)
             if self._clamps.in_use:
                 self._follow_clamps(call, result, fmt)
+            if traits.normalizes:
+                self._check_variance(call, found, fmt, index)
             if traits.opaque and result.dtype in NARROW and not index:
                 self._check_inside(call, result)
         if suspect or (self.taints.live and any(map(self.taints.of, call.operands))):
@@ -129,11 +131,15 @@ class Judge:
         operands = call.operands
         self.saw_trouble |= bool(found.bad) or bool(self.taints.live)
         measures = [self.measured(call, x) for x in operands]
-        if found.nan and not self.ledger.harmed and not self.training.is_probing:
+        if found.bad and not self.ledger.harmed and not self.training.is_probing:
             for x, each in zip(operands, measures):
                 taint = self.taints.of(x)
-                if each.nan and getattr(x, "dtype", None) in FLOATS and not (taint and taint[0]):
-                    self.inherit(call, x, each, self.format_of(x.dtype))
+                if not holds_floats(x) or (taint and taint.carried):
+                    continue
+                if each.nan and found.nan:
+                    self.inherit(call, x, each)
+                elif _is_inf_weight(call, x, each):
+                    self.inherit(call, x, each, is_weight=True)
         op = Operation(call.name, call.traits.family, measures, found, fmt)
         return op, [self.taints.of(x) for x in operands]
 
@@ -164,7 +170,7 @@ class Judge:
         for finding in findings:
             site = self.places.site(op.name, call.node)
             if site not in self.feeders:
-                self.feeders[site] = self.places.finished, _weights(call)
+                self.feeders[site] = self.places.finished, _weights(call.operands)
             truth = measure(call.truth) if holds_floats(call.truth) else None
             if truth and finding.magnitude and op.fmt.max < truth.absmax < 1.1 * finding.magnitude:
                 finding = finding._replace(magnitude=truth.absmax)
@@ -184,7 +190,9 @@ class Judge:
         truth: Measure | None,
     ) -> Excuse:
         if truth and (truth.nan or (truth.inf and finding.kind == "divide_by_zero")):
-            return None  # The wide run has it too.
+            # The wide run has it too, perhaps from the scaler's overflow under autocast.
+            probed = self.training.is_probing and any(each.bad for each in op.operands)
+            return "probing" if probed else None
         before = [x.excuse for taint in taints if taint for x in (*taint.carried, *taint.hidden)]
         if before and all(before):
             return before[0]
@@ -203,13 +211,22 @@ class Judge:
         narrow = op.fmt.max < 1e30
         lost = narrow and _may_have_lost(call, op.result, op.fmt)
         beyond = op.result.inf if op.fmt.has_inf else op.result.bad
-        if not call.repeatable or not (lost or (beyond and any(origins.find(op)))):
+        beyond = beyond and (any(origins.find(op)) or self._may_pass_for_a_mask(call, op))
+        inside = op.family is F.OTHER and op.result.nan and not any(x.nan for x in op.operands)
+        if not call.repeatable or not (lost or beyond or inside):
             return op
         wider = torch.float32 if narrow else torch.float64
         results = call.widened(result.dtype, wider)[index:]
         if not results or results[0].dtype != wider:
             return op
         return op._replace(exact=measure(results[0], op.fmt))
+
+    def _may_pass_for_a_mask(self, call: Invocation, op: Operation) -> bool:
+        """Whether counts can't tell a new inf from those of the operands' masks."""
+        if op.fmt.max > 1e30 or self.ledger.harmed or any(map(self.taints.of, call.operands)):
+            return False
+        mixes = op.family in (F.SUM, F.CONTRACT, F.OTHER)
+        return mixes or (op.family is F.ADD and all(each.inf for each in op.operands))
 
     def _undefined(self, call: Invocation, result: Tensor) -> Tensor | None:
         """Which elements of an integer result stem from a cast of inf or NaN."""
@@ -224,6 +241,23 @@ class Judge:
     def _follow_clamps(self, call: Invocation, result: Tensor, fmt: Format) -> None:
         for site, finding in self._clamps.follow(call, result, fmt):
             self.ledger.enter(site, Operation(site.op, F.CAST, [], _BLANK, fmt), finding)
+
+    def _check_variance(self, call: Invocation, found: Measure, fmt: Format, index: int) -> None:
+        """A norm that divides by an infinite variance gives zeros, which look healthy."""
+        if index not in (0, 2) or self.ledger.harmed:
+            return
+        stored = call.stored_variance()
+        if stored is not None:
+            given = self.measured(call, stored)
+            if not given.inf or self.taints.of(stored):
+                return
+            finding = origins.of_weight(given)
+        elif index and found.zero and self.measured(call, call.args[0]).absmax > 1e15:
+            finding = Finding("overflow", origins.INSIDE, found.zero, found.zero / found.size)
+        else:
+            return
+        site = self.places.site(call.name, call.node)
+        self.ledger.enter(site, Operation(site.op, F.OTHER, [], found, fmt), finding).blame()
 
     def _check_inside(self, call: Invocation, result: Tensor) -> None:
         """An opaque kernel may hide an overflow. It is trusted if it agrees with its wide self."""
@@ -281,12 +315,14 @@ class Judge:
             return
         found = measure(narrow)
         if found.bad or found.absmax in (0, fmt.max):
-            self.inherit(call, narrow, measure(wide, fmt), fmt)
+            self.inherit(call, narrow, measure(wide, fmt))
 
-    def inherit(self, call: Invocation, x: Tensor, found: Measure, fmt: Format) -> None:
-        op = Operation(call.name, F.OTHER, [], found, fmt)
+    def inherit(self, call: Invocation, x: Tensor, found: Measure, is_weight: bool = False) -> None:
+        """Enters the trouble in `x`, which no watched operation made."""
+        op = Operation(call.name, F.OTHER, [], found, self.format_of(x.dtype))
         site = self.places.site(op.name, call.node)
-        born = [self.ledger.enter(site, op, each) for each in origins.inherited(found, op)]
+        findings = [origins.of_weight(found)] if is_weight else origins.inherited(found, op)
+        born = [self.ledger.enter(site, op, each) for each in findings]
         if born:
             self.saw_trouble = True
             self.taints.set(x, flow.follow(op, [], born))
@@ -322,8 +358,16 @@ def _of_mask(x: Tensor, mask: Tensor | None) -> Measure:
     return Measure(x.numel(), 0 if mask is None else int(mask.sum()))
 
 
-def _weights(call: Invocation) -> list[Tensor]:
-    tensors = [x for x in call.operands if isinstance(x, Tensor)]
+def _is_inf_weight(call: Invocation, x: Tensor, found: Measure) -> bool:
+    """A weight's -inf may be a mask, unless it is a matrix in a product."""
+    multiplies = call.traits.family is F.CONTRACT and x.ndim > 1
+    if not (found.inf if multiplies else found.positive_inf):
+        return False
+    return bool(_weights([call.wide.get(id(x), x)]))
+
+
+def _weights(operands: Sequence[object]) -> list[Tensor]:
+    tensors = [x for x in operands if isinstance(x, Tensor)]
     bases = [*tensors, *map(_internals.base_of, tensors)]
     return [x for x in bases if isinstance(x, torch.nn.Parameter)]
 

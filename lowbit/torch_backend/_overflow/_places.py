@@ -18,15 +18,18 @@ from collections.abc import Sequence
 from types import FrameType
 from typing import NamedTuple, Union
 
+import array_api_compat
 import torch
 from torch.autograd.graph import Node
 
 import lowbit
 from lowbit.overflow._watching.ledger import Site
 from lowbit.torch_backend import _internals
+from lowbit.torch_backend._overflow._precision import uncompiled
 from lowbit.torch_backend._overflow._reach import reachable
 
-_OWN = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in (torch, lowbit))
+_PACKAGES = torch, lowbit, array_api_compat
+_OWN = tuple(os.path.dirname(str(package.__file__)) + os.sep for package in _PACKAGES)
 _NODES = 2**17  # How many of the latest autograd nodes keep their place.
 Backward = Union[Node, int, None]
 """The autograd node whose gradient is being computed, or its number. None in a forward pass."""
@@ -159,11 +162,8 @@ class Places:
 
 
 def _paths_in(root: torch.nn.Module | None) -> dict[torch.nn.Module, str]:
-    """As `named_modules` has them, less what `torch.compile` adds."""
-    return {
-        module: ".".join(name for name in path.split(".") if name != _internals.COMPILED_CHILD)
-        for path, module in (() if root is None else root.named_modules())
-    }
+    named = () if root is None else root.named_modules()
+    return {module: uncompiled(path) for path, module in named}
 
 
 def _outermost(module: torch.nn.Module) -> torch.nn.Module:

@@ -33,6 +33,11 @@ def is_kept(module: nn.Module) -> bool:
     return isinstance(vars(module).get("forward"), _InFloat32)
 
 
+def uncompiled(path: str) -> str:
+    """A module's path as reports give it: without what `torch.compile` adds."""
+    return ".".join(name for name in path.split(".") if name != _internals.COMPILED_CHILD)
+
+
 def _cast(nest: _Nest, sources: tuple[torch.dtype, ...], dtype: torch.dtype) -> _Nest:
     return _internals.tree_map(
         lambda x: x.to(dtype) if isinstance(x, torch.Tensor) and x.dtype in sources else x, nest
@@ -163,6 +168,7 @@ def keep_in_fp32(model: nn.Module, names: str | Iterable[str]) -> nn.Module:
     """
     check_model(model)
     modules = dict(model.named_modules(remove_duplicate=False))
+    modules |= {uncompiled(path): module for path, module in modules.items()}
     if not isinstance(names, Iterable):
         raise TypeError(f"names must be a list of module paths, got {kind_of(names)}")
     names = [names] if isinstance(names, str) else list(names)

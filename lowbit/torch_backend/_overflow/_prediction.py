@@ -16,6 +16,7 @@ from typing import Callable
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 
 from lowbit.formats import Format
 from lowbit.overflow._watching.families import F
@@ -24,11 +25,12 @@ from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Args, Kwargs, MissingInternal, Operator
 from lowbit.torch_backend._overflow import _limits, _places, _precision
 from lowbit.torch_backend._overflow._casts import Casts
-from lowbit.torch_backend._overflow._measure import measure, unobserved, whole
+from lowbit.torch_backend._overflow._measure import measure, storage_of, unobserved, whole
 from lowbit.torch_backend._overflow._narrow import CONVERTIBLE, Narrow, is_float, random_state
 from lowbit.torch_backend._overflow._places import Backward
 from lowbit.torch_backend._overflow._schemas import CAST, Invocation, Traits, flat, mapped
 from lowbit.torch_backend._overflow._shadows import Shadows, can_shadow, laid_out_as, stretch_of
+from lowbit.torch_backend._overflow._sums import Sums
 from lowbit.torch_backend._overflow._watcher import Watcher
 
 _FRESH = ("empty", "new_empty", "lift_fresh")
@@ -45,6 +47,8 @@ class Predictor(Watcher):
         self._truths: list[object] = []  # The wide results of the operation in hand.
         self._saw_narrow = False
         self._unfilled = weakref.WeakSet[torch.UntypedStorage]()
+        self._narrow_codes = weakref.WeakSet[torch.UntypedStorage]()
+        self._sums = Sums()
         self._read_before = weakref.WeakSet[torch.UntypedStorage]()
 
     def _compute(self, call: Invocation) -> object:
@@ -60,8 +64,33 @@ class Predictor(Watcher):
                 self._truths = []
                 returned = super()._compute(call)
                 self._keep(call, call, returned, returned)
-                return returned
-            return self._compute_both(call, twin, dtypes, wide)
+            else:
+                returned = self._compute_both(call, twin, dtypes, wide)
+            if call.traits.own is not None:
+                self._after_own(call, returned)
+            return returned
+
+    def _run(self, call: Invocation) -> object:
+        if call.name == "add" and isinstance(call.node, Node):
+            return self._sums.add(call, call.node)
+        return super()._run(call)
+
+    def _after_own(self, call: Invocation, returned: object) -> None:
+        """A QTensor gives back the dtype that it was made from, which no tensor of it shows."""
+        source, result = call.operands[0], next(call.results(returned), None)
+        if not isinstance(result, Tensor) or not can_shadow(result):
+            return
+        if call.name == "quantize" and self._is_narrow(source):
+            self._narrow_codes.add(result.untyped_storage())
+        elif call.name == "dequantize" and result is returned:
+            was_narrow = storage_of(source) in self._narrow_codes
+            meaning = self._casts.of_dequantized(result.dtype, was_narrow)
+            if meaning.narrow:
+                given = self.judged_as(result)
+                values = self._cast(given, self._narrow.dtype, call.node, meaning.doubt)
+                self._shadows.put(
+                    result, None if values is result else values
+                ).doubt = meaning.doubt
 
     def _compute_both(
         self, call: Invocation, twin: Invocation, dtypes: dict[int, torch.dtype], wide: bool
@@ -74,6 +103,7 @@ class Predictor(Watcher):
         resume = random_state(*given) if draws else None
         try:
             codes = call.traits.own is not None and not is_float(next(call.results(returned)))
+            codes |= call.traits.own is not None and call.name == "dequantize"
             shadowed = self._run_twin(twin, dtypes, wide or codes, rewind)  # Scales stay float32.
         except MissingInternal:
             raise
@@ -144,6 +174,7 @@ class Predictor(Watcher):
         """The call in the converted model, or None if that is the same, and the wide dtype of each
         of its tensors, by id."""
         found: dict[int, Tensor] = {}
+        originals: dict[int, Tensor] = {}
         dtypes: dict[int, torch.dtype] = {}
         doubts: list[Doubt | None] = []
         differs = False
@@ -153,7 +184,7 @@ class Predictor(Watcher):
             if isinstance(value, Tensor):
                 if id(value) not in found:
                     found[id(value)] = x = self._operand(value, call, written, wide)
-                    dtypes[id(x)] = value.dtype
+                    originals[id(x)], dtypes[id(x)] = value, value.dtype
                     differs |= x is not value
                     if x.dtype is self._narrow.dtype:
                         shadow = self._shadows.entry(value)
@@ -173,9 +204,12 @@ class Predictor(Watcher):
         if any(found[id(x)] is x for x in written):  # It must not be written twice.
             for x in written:
                 if found[id(x)] is x:
-                    self.judge.taints.move(x, self._shadows.part_from_wide(x))
+                    values = self._shadows.part_from_wide(x)
+                    if not self.judge.taints.is_spoilt(x):  # Else it would be healed for ever.
+                        self.judge.taints.move(x, values)
             return self._twin(call, written, wide)
         twin = Invocation(call.traits, args, kwargs, call.node)
+        twin.wide = originals
         if not wide:
             _limits.narrow_all(twin, self._narrow)
         asked = self._casts.asked
@@ -246,6 +280,8 @@ class Predictor(Watcher):
         wider = dtypes.get(id(narrow.dtype), torch.float32)
         if rewind is not None:
             rewind()
+        if traits.recurrent:  # A gradient reads the notes of the forward pass, so they go alike.
+            return narrow.run_wider(twin, wider, dtypes, not wide)
         if traits.own is not None or (traits.draws and "attention" not in traits.name):
             first = next(filter(is_float, flat(twin.args)), None)
             rounds = not wide and (first is None or first.dtype is narrow.dtype)
@@ -256,7 +292,10 @@ class Predictor(Watcher):
             self._match_matrices(twin)
         try:
             return narrow.run(twin)
-        except (RuntimeError, TypeError):  # There is no such kernel, or none for mixed dtypes.
+        except (RuntimeError, TypeError) as error:  # It has no such kernel, or none for a mix.
+            if "without overflow" in str(error) and not narrow.carried:
+                reason = f"it raises, as its number does not fit {narrow.fmt}: take it from finfo"
+                self.ledger.doubt(self.places.site(twin.name, twin.node), reason)
             if rewind is not None:
                 rewind()
             full = {i: x for i, x in dtypes.items() if x.itemsize > 2}
@@ -351,6 +390,8 @@ class Predictor(Watcher):
         if call.name.startswith(_FRESH[:2]):
             self._unfilled.add(result.untyped_storage())
         left, lifted = self._casts.left_torch, call.name.startswith("lift")
+        if lifted and result.ndim:
+            self.judge.taints.note_import()
         if lifted and left is not None and result.ndim:
             self.ledger.doubt(left, "values leave torch here, and others come back")
         wide, asked = self._is_wide(call.node), self._casts.asked

@@ -13,8 +13,9 @@ import functools
 import math
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from types import FrameType
 
 import numpy as np
 import torch
@@ -35,6 +36,10 @@ from lowbit.torch_backend._overflow._schemas import Invocation
 from lowbit.torch_backend._overflow._watcher import Rounding, Watcher, loss_of
 
 _Key = tuple[Site, int, torch.Size]
+_LEFT_BEHIND = (
+    "the wide run read a tensor that the narrow run had left, as in a cache, so the result is not "
+    "wholly wide: clear that cache, and have fn clear it first"
+)
 
 
 @dataclass
@@ -48,6 +53,8 @@ class _Entry:
     source: Values | None = None  # For a cast or a conversion, the sample before it.
     is_sum: bool = False  # Its wide value is the sum of those of its inputs.
     converted: bool = False
+    is_narrow: bool = False  # It is new memory, of the narrow dtype.
+    overflowed: bool = False  # The sample may have missed that.
 
 
 @functools.lru_cache(maxsize=256)
@@ -89,6 +96,11 @@ def numbers_of(result: object, copy: bool) -> Numbers:
         return numbers_in(result, converted)
 
 
+def _as_on_any_dtype(site: Site, call: Invocation) -> Site:
+    """CUDA picks its kernel for attention by the dtype."""
+    return site._replace(op="attention") if "attention" in call.name else site
+
+
 def _layout(x: Tensor) -> object:
     """Tensors on one storage that have the same layout have the same sample."""
     return x.numel() if x.is_contiguous() else (x.shape, x.stride()), x.storage_offset()
@@ -107,16 +119,17 @@ class Recorder(Watcher):
         self._latest = weakref.WeakKeyDictionary[torch.UntypedStorage, int]()  # Its last write.
         self._numbers: dict[float, int] = {}  # The floats that `item` gave.
         self._escaped: list[int] = []  # What became Python's in any way.
+        self.left_behind = weakref.WeakSet[torch.UntypedStorage]()  # By the narrow run before it.
 
     def entering(self, module: nn.Module) -> None:
         if self.conversion is not None:
             self.conversion.take_module(module)
         super().entering(module)
 
-    def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def before_step(self, optimizer: torch.optim.Optimizer, frame: FrameType) -> None:
         if self.conversion is not None:
             self.conversion.take_optimizer(optimizer)
-        super().before_step(optimizer)
+        super().before_step(optimizer, frame)
 
     def _run(self, call: Invocation) -> object:
         if self._narrow is None:
@@ -132,6 +145,8 @@ class Recorder(Watcher):
         if self._judges:
             return super()._compute(call)
         self.places.note_new_nodes()
+        if self.left_behind and any(storage_of(x) in self.left_behind for x in call.operands):
+            self.ledger.doubt(self.places.site(call.name, call.node), _LEFT_BEHIND)
         loss_of(call)
         returned = self._run(call)
         for index, result in enumerate(call.results(returned)):
@@ -158,7 +173,7 @@ class Recorder(Watcher):
         site = self.places.site("conversion", call.node)
         if self.conversion is not None and storage in self.conversion.arguments:
             site = site._replace(module="")  # No module that is kept wide would mend it.
-        entry = _Entry(site, [], size=narrow.numel(), converted=True)
+        entry = _Entry(site, [], size=narrow.numel(), converted=True, is_narrow=True)
         # One rounding is much alike everywhere, and a weight is not in the cache.
         entry.sample, entry.source = _sample(narrow, every=4), _sample(wide, every=4)
         self._latest[storage] = self._add(entry)
@@ -201,7 +216,10 @@ class Recorder(Watcher):
                 entry.source = _sample(source) if casts and isinstance(source, Tensor) else None
                 entry.is_sum = not call.kwargs.get("alpha") and self._are_whole(call, entry)
             else:
-                entry.key = site, index, result.shape
+                entry.key = _as_on_any_dtype(site, call), index, result.shape
+            if self._judges and self._narrow is not None:
+                entry.is_narrow = result.dtype is self._narrow.dtype and not call.traits.writes
+                entry.overflowed = self.judge.taints.has_overflowed(result)
             before = self._latest.get(storage) if call.traits.writes else None
             if before is not None and result.numel() * result.itemsize < storage.nbytes():
                 place = self._add(_Entry(site._replace(op=""), [before, place]))
@@ -214,6 +232,10 @@ class Recorder(Watcher):
             isinstance(x, Tensor) and each.layout == _layout(x) and each.size == entry.size
             for each, x in zip(earlier, call.operands)
         )
+
+    def narrow_storages(self) -> Iterator[torch.UntypedStorage]:
+        """Those that it made, and that something still holds."""
+        return (each for each, place in self._latest.items() if self.entries[place].is_narrow)
 
     def escapes(self, x: Tensor) -> None:
         self._escaped += self._steps_of([x])
@@ -253,6 +275,8 @@ def paired(narrow: Recorder, wide: Recorder, fmt: Format) -> list[Step]:
             gap = gaps.compare(reference, entry.sample, fmt, entry.size)
         if gap is not None and truth is None and entry.inputs:
             gap = _after_cast(gap, steps[entry.inputs[0]].gap)
+        if gap is not None and entry.overflowed and np.isfinite(reference).all():
+            gap = gap._replace(broken=True)
         steps.append(Step(entry.site, entry.inputs, gap, entry.converted))
     return steps
 

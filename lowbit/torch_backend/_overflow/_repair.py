@@ -11,7 +11,6 @@ worst rows. In the end, any that turn out not to be needed are dropped again.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Callable
 
@@ -92,6 +91,7 @@ class _Search:
         self._model, self._run, self._rtol = model, run, rtol
         self._snapshot, self._rewind = _precision.Snapshot(model), all_random_states()
         self._fmt = BF16 if any(x.dtype is torch.bfloat16 for x in model.parameters()) else FP16
+        self._modules = {_precision.uncompiled(path): x for path, x in model.named_modules()}
         self._reference: Run | None = None
 
     def restore(self, on_trial: bool) -> None:
@@ -156,7 +156,7 @@ class _Search:
         feeder, weights = trial.run.mode.judge.feeders.get(origin.site, ("", []))
         owners = [
             path
-            for path, module in self._model.named_modules()
+            for path, module in self._modules.items()
             if path != name and any(x is y for x in module.parameters(False) for y in weights)
         ]
         if _within(feeder, name) and feeder != name:
@@ -169,20 +169,16 @@ class _Search:
     def _outwards(self, name: str) -> Iterator[str]:
         """Modules that are not the model's, such as a loss, have paths of their own."""
         while name:
-            if name in self._paths:
+            if name in self._modules:
                 yield name
             name = name.rpartition(".")[0]
         yield name
-
-    @functools.cached_property
-    def _paths(self) -> list[str]:
-        return [path for path, _ in self._model.named_modules()]
 
     def _disagreement(self, trial: _Trial) -> DriftReport | None:
         if self._rtol is None or trial.run.numbers is None or not trial.run.numbers.floats:
             return None
         if self._reference is None:
-            self._reference = self._recorded(self._paths, judges=False)
+            self._reference = self._recorded(list(self._modules), judges=False)
         if self._reference.numbers is None:
             raise RuntimeError(
                 "run() raises when the model is in float32, so its result can't be checked: mend "
@@ -203,7 +199,7 @@ class _Search:
         asked = [(row.added, name) for row in rows if (name := self._asked(row, before.names))]
         notable = max(asked[0][0] / 2, rows[0].added / 20) if asked else 0
         more = [name for added, name in asked if added >= notable] or [""]
-        begun = [(share, name) for name, share in report.modules.items() if name in self._paths]
+        begun = [(share, name) for name, share in report.modules.items() if name in self._modules]
         begun = [each for each in begun if each[1] and not _is_kept(each[1], before.names)]
         if begun and begun[0][0] >= _LEAST_SHARE:  # The worst rows may only amplify these.
             more = [name for share, name in begun if share >= begun[0][0] / 4]

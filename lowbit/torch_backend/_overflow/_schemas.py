@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Callable, NamedTuple
 
 import torch
@@ -29,8 +29,13 @@ _OVERWRITING = {"copy", "fill", "zero", "normal", "uniform", "bernoulli", "rando
 _MEMORY = ("empty", "new_empty", "resize", "set", "record_stream", "pin_memory", "is_", "sym_")
 _UNDECLARED_VIEWS = ("unsafe_view", "unsafe_split", "unsafe_chunk")
 # In training these update their running statistics, and their schemas don't say so.
-_BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+BATCH_NORMS = ("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm")
+_UPDATING = (*BATCH_NORMS, "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts")
 _STATISTICS, _TRAINING = ((3, "running_mean"), (4, "running_var")), 5
+# These take notes for their backward pass, which need not be numbers: on CUDA, attention pads its
+# logsumexp with +inf. A recurrent layer's notes are bytes, that fit only the dtype it ran in.
+_TAKING_NOTES = ("ctc_loss", "attention", "native_dropout")
+_RECURRENT = ("cudnn_rnn", "miopen_rnn", "mkldnn_rnn_layer")
 # Whole layers, inside which a narrow value may overflow and be hidden.
 _FUSED = ("transformer_encoder_layer_fwd", "native_multi_head_attention")
 Slots = tuple[tuple[int, str], ...]  # The position and the name of some arguments.
@@ -50,6 +55,8 @@ class Traits(NamedTuple):
     acts: bool = False  # It prints, or talks to other processes, so must run only once.
     opaque: bool = False  # It may round many times, and nothing says how.
     single: bool = False  # Its results after the first are only notes for the backward pass.
+    recurrent: bool = False  # Its backward pass must run in the dtype of its forward pass.
+    normalizes: bool = False  # Its third result, in training, is 1 / the standard deviation.
     own: Callable[[Args], tuple[Op[Any], Call[Any]]] | None = None  # If it is one of lowbit's.
 
 
@@ -76,6 +83,7 @@ def traits_of(func: Operator) -> Traits:
     silent = not writes and not any("Tensor" in str(each.type) for each in schema.returns)
     acts = "c10d" in func.namespace or not (schema.returns or writes) or (silent and not aten)
     acts |= own and family is F.INSPECT
+    recurrent = name.startswith(_RECURRENT) and "flatten" not in name
     return Traits(
         name,
         family,
@@ -84,12 +92,14 @@ def traits_of(func: Operator) -> Traits:
         writes,
         computes=not (idle or (aten and name.startswith(_MEMORY)) or "c10d" in func.namespace),
         composite=aten and _is_composite(func),
-        repeatable=not (own or zipped or draws or acts),
+        repeatable=not (own or zipped or draws or acts or recurrent),
         zipped=zipped,
         draws=draws,
         acts=acts,
         opaque=name in _FUSED if aten else not (own or acts),
-        single=("ctc_loss" in name or "attention" in name) and "backward" not in name,
+        single=any(word in name for word in _TAKING_NOTES) and "backward" not in name,
+        recurrent=recurrent,
+        normalizes=name in (*BATCH_NORMS, "native_layer_norm", "native_group_norm"),
         own=_register.reader_of(schema.name.partition("::")[2]) if own else None,
     )
 
@@ -106,11 +116,11 @@ def _slots(schema: torch.FunctionSchema, name: str) -> tuple[Slots, Slots]:
         overwritten = written and (is_out or name in _OVERWRITING)
         kind = str(argument.type)
         numeric = "Tensor" in kind or ("number" in kind and not argument.kwarg_only)
-        if numeric and not template and not overwritten:
+        if numeric and not (template or overwritten or argument.name == "logsumexp"):
             reads.append((position, argument.name))
     if name == "masked_fill":  # As `where` has them.
         reads = [*reads[1:], reads[0]]
-    return tuple(reads), (*writes, *(_STATISTICS if name in _BATCH_NORMS else ()))
+    return tuple(reads), (*writes, *(_STATISTICS if name in _UPDATING else ()))
 
 
 def _is_composite(func: Operator) -> bool:
@@ -153,6 +163,7 @@ class Invocation:
 
     doubt: Doubt | None = None  # In a prediction: its results may not really be narrow.
     truth: object = None  # In a prediction: the wide run's value of the result in hand.
+    wide: Mapping[int, Tensor] = {}  # In a prediction: what each tensor stands for, by its id.
 
     def __init__(self, traits: Traits, args: Args, kwargs: Kwargs, node: Backward) -> None:
         self.traits, self.args, self.kwargs = traits, args, kwargs
@@ -171,9 +182,14 @@ class Invocation:
 
     def written(self) -> list[Tensor]:
         writes = self.traits.writes
-        if self.traits.name in _BATCH_NORMS and not self.args[_TRAINING]:
+        if self.traits.name in BATCH_NORMS and not self.args[_TRAINING]:
             writes = writes[: -len(_STATISTICS)]
         return list(flat(self.given(writes)))
+
+    def stored_variance(self) -> Tensor | None:
+        """That by which a batch norm divides, unless it is training."""
+        evaluates = self.traits.name in BATCH_NORMS and not self.args[_TRAINING]
+        return self.args[_STATISTICS[1][0]] if evaluates else None
 
     def results(self, returned: object) -> Iterator[object]:
         """Takes each in hand. One at some place in a list comes from that place in the others."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 import threading
 import warnings
 from collections.abc import Iterator
@@ -58,7 +59,7 @@ def _after_module(module: torch.nn.Module, args: object, output: object) -> None
 
 def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
     for mode in _watchers():
-        mode.before_step(optimizer)
+        mode.before_step(optimizer, sys._getframe(1))
 
 
 def _after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:

@@ -40,6 +40,7 @@ class Taints:
         # It is empty while all is well.
         self.live = weakref.WeakKeyDictionary[torch.UntypedStorage, _Record]()
         self._unused: Counter[Origin] = Counter()
+        self._exported: set[Origin] = set()  # They were unused when some floats came into torch.
 
     def _record(self, x: object) -> _Record | None:
         storage = storage_of(x) if self.live else None
@@ -59,6 +60,13 @@ class Taints:
             for origin in record.origins
             for each in (origin, *origin.causes)
         )
+
+    def has_overflowed(self, x: torch.Tensor) -> bool:
+        """Whether it holds the inf, or the NaN, of an overflow that is no mask's."""
+        record = self._record(x)
+        origins = () if record is None else record.taint.carried
+        overflowed = any(each.kind == "overflow" and not each.mask for each in origins)
+        return overflowed and x.dtype in FLOATS and bool(measure(x).bad)
 
     def mask_of(self, x: object) -> torch.Tensor | None:
         """For integers: the elements that stem from a cast of inf or NaN."""
@@ -98,6 +106,10 @@ class Taints:
         self.set(copy, self.of(x))
         self.use(x)
 
+    def note_import(self) -> None:
+        """Floats come from NumPy or a list. What no operator has used may have gone that way."""
+        self._exported.update(self._unused)
+
     def forget_probes(self) -> None:
         """A scaler has skipped a step, so its overflows have reached nothing."""
         for storage, record in list(self.live.items()):
@@ -113,6 +125,6 @@ class Taints:
         if not self._unused:
             return
         alive = {origin for each in self.live.values() if not each.used for origin in each.origins}
-        for origin in self._unused if dropped_too else alive:
+        for origin in self._unused if dropped_too else alive | (self._exported & {*self._unused}):
             if not is_right(origin):
                 origin.blame()

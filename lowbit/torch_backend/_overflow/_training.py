@@ -8,7 +8,10 @@ with no scale at all, is harmful. So is any NaN that no overflow explains.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+import sys
+from collections.abc import Iterator, Mapping
+from types import FrameType
 
 import torch
 from torch import Tensor
@@ -18,11 +21,13 @@ from lowbit.overflow._watching.families import Operation
 from lowbit.overflow._watching.ledger import Ledger, Origin, Site
 from lowbit.overflow._watching.origins import Finding
 from lowbit.torch_backend._overflow import _places
-from lowbit.torch_backend._overflow._measure import FLOATS, measure
+from lowbit.torch_backend._overflow._measure import FLOATS, holds_floats, measure
 from lowbit.torch_backend._overflow._schemas import Invocation
 from lowbit.torch_backend._overflow._taints import Taints
+from lowbit.torch_backend._state import is_dtensor
 
 CHECK, UPDATE = "amp_foreach_non_finite_check_and_unscale", "amp_update_scale"
+_NO_SCALE = 255  # E8M0's NaN.
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -34,12 +39,25 @@ def is_lowbits(optimizer: Optimizer) -> bool:
     return any(kind.__module__.startswith("lowbit.") for kind in type(optimizer).__mro__)
 
 
+def local(x: Tensor) -> Tensor:
+    return x.to_local() if is_dtensor(x) else x
+
+
+def floats_in(state: Mapping[str, object]) -> Iterator[Tensor]:
+    """Those of one of lowbit's optimizers. A block of an 8-bit moment overflows by its scale."""
+    for name, x in state.items():
+        if holds_floats(x):
+            yield local(x)
+        elif isinstance(x, Tensor) and x.dtype is torch.uint8 and name.endswith("_scales"):
+            yield torch.where(local(x) == _NO_SCALE, math.inf, 0.0)
+
+
 class Training:
     def __init__(self, ledger: Ledger, taints: Taints) -> None:
         self._ledger, self._taints = ledger, taints
         self._optimizer: Optimizer | None = None
         self._scaler: torch.amp.GradScaler | None = None
-        self.stepping: Optimizer | None = None
+        self.step_frame: FrameType | None = None  # That of the latest step that has not returned.
         self._probes: set[Origin] = set()
         # In this iteration:
         self._counted = self._checked = self._found_inf = False
@@ -53,8 +71,14 @@ class Training:
     def is_probing(self) -> bool:
         return bool(self._probes)
 
+    def is_in_step(self) -> bool:
+        frame: FrameType | None = self.step_frame and sys._getframe(1)
+        while frame is not None and frame is not self.step_frame:
+            frame = frame.f_back
+        return frame is not None
+
     def is_stepping(self, site: Site) -> bool:
-        return self.stepping is not None and not site.module and site.phase == "forward"
+        return not site.module and site.phase == "forward" and self.is_in_step()
 
     def probes(self, call: Invocation, op: Operation, finding: Finding) -> bool:
         """Whether a smaller loss scale would avoid this."""
@@ -79,6 +103,8 @@ class Training:
 
     def before_model(self) -> None:
         """Notices the iterations that ended without a step, and with no word of it."""
+        if self.is_in_step():  # A closure may call the model many times.
+            return
         if self._checked and self._found_inf:
             self._end_iteration()
         elif self.backward_ran and self._optimizer and not self._has_gradients():
@@ -89,9 +115,10 @@ class Training:
         return any(x.grad is not None for x in weights)
 
     def after_step(self, optimizer: Optimizer) -> None:
-        began, self.stepping, self.backward_ran = self.stepping, None, False
+        began, self.step_frame, self.backward_ran = self.step_frame, None, False
         if self._probes:
             weights = [x for x in parameters_of(optimizer) if x.dtype in FLOATS]
+            weights = list(map(local, weights))
             if any(measure(x).bad for x in weights if self._taints.of(x) or is_lowbits(optimizer)):
                 self._withdraw_excuses()
         followed = self._optimizer
@@ -107,7 +134,9 @@ class Training:
 
     def _end_iteration(self) -> None:
         if not self._found_inf:
-            self._withdraw_excuses()
+            # In a prediction the scaler sees only the wide run, which need not overflow.
+            if self._ledger.fits is None or any(each.hidden_by for each in self._probes):
+                self._withdraw_excuses()
         elif not self._counted and (self.backward_ran or self._has_gradients()):
             self._count()
         for origin in self._probes:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import numbers
 from contextlib import AbstractContextManager
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -25,7 +26,7 @@ from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Args, Kwargs, Operator
 from lowbit.torch_backend._overflow import _training
 from lowbit.torch_backend._overflow._judge import Judge
-from lowbit.torch_backend._overflow._measure import FLOATS, measure, unobserved
+from lowbit.torch_backend._overflow._measure import FLOATS, holds_floats, measure, unobserved
 from lowbit.torch_backend._overflow._narrow import Narrow
 from lowbit.torch_backend._overflow._places import Places
 from lowbit.torch_backend._overflow._schemas import Invocation, Traits, decomposed, traits_of
@@ -84,9 +85,14 @@ class Watcher(_internals.TorchDispatchMode):
         node = self.places.backward_node()
         if node is not None:
             self.judge.training.backward_ran = True
-        elif self._weights_before is not None and not torch.is_grad_enabled():
+        elif self._weights_before is not None and self._is_in_own_step():
             return traits.run(*args, **kwargs)  # The whole step counts as one operation.
         return self._compute(Invocation(traits, args, kwargs, node))
+
+    def _is_in_own_step(self) -> bool:
+        """Not in its closure, nor after a step that raised, of which no hook tells."""
+        computes = not torch.is_grad_enabled() and self.places.is_outside_modules
+        return computes and self.judge.training.is_in_step()
 
     def _compute(self, call: Invocation) -> object:
         self.places.note_new_nodes()
@@ -132,6 +138,8 @@ class Watcher(_internals.TorchDispatchMode):
         result = traits.run(*args, **kwargs)
         if self.judge.taints.live and func.is_view and isinstance(args[0], Tensor):
             self._viewed(args[0], result)
+        if traits.name == "lift_fresh" and holds_floats(result) and result.ndim:
+            self.judge.taints.note_import()
         return result
 
     def _viewed(self, source: Tensor, result: object) -> None:
@@ -156,12 +164,14 @@ class Watcher(_internals.TorchDispatchMode):
         if module is self.judged:
             self.condemn_results(output)
 
-    def before_step(self, optimizer: Optimizer) -> None:
-        self.judge.training.stepping = optimizer
+    def before_step(self, optimizer: Optimizer, frame: FrameType) -> None:
+        """`frame` is that of the step."""
+        self.judge.training.step_frame, self._weights_before = frame, None
         if _training.is_lowbits(optimizer):
             with unobserved():
                 weights = [x for x in _training.parameters_of(optimizer) if x.dtype in FLOATS]
-                self._weights_before = {id(x): measure(self.judged_as(x)) for x in weights}
+                local = {id(x): self.judged_as(_training.local(x)) for x in weights}
+                self._weights_before = {key: measure(x) for key, x in local.items()}
 
     def after_step(self, optimizer: Optimizer) -> None:
         before, self._weights_before = self._weights_before, None
@@ -176,14 +186,13 @@ class Watcher(_internals.TorchDispatchMode):
     def _stepped(self, weight: Tensor, state: dict[str, object], before: Measure) -> None:
         assert weight.grad is not None
         self.ledger.operations += 1
-        gradient = self.judged_as(weight.grad)
+        weight, gradient = _training.local(weight), self.judged_as(_training.local(weight.grad))
         call = Invocation(_STEP, (weight, gradient), {}, None)
         self.judge.examine_step(call, self._rewritten(call, weight), before)
         self._saw(Invocation(_STEP, (weight, gradient), {}, None), weight, 0)
         call.truth = None
-        for x in state.values():
-            if isinstance(x, Tensor) and x.dtype in FLOATS and not self.ledger.harmed:
-                self.judge.examine_step(call, x, Measure())
+        for x in () if self.ledger.harmed else _training.floats_in(state):
+            self.judge.examine_step(call, x, Measure())
 
     def _rewritten(self, call: Invocation, weight: Tensor) -> Tensor:
         """`judged_as`, for a weight that was written where no operator shows."""
