@@ -242,7 +242,7 @@ class Backend(ABC):
 
     def _widest(self, like: Any) -> Any:
         """The widest float dtype that can be had beside `like`."""
-        raise NotImplementedError
+        return self.dtype("float64") or self.xp.float32
 
     def _complex(self, real: Any, imag: Any) -> Any:
         raise NotImplementedError

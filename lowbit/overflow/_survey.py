@@ -84,7 +84,7 @@ def as_floats(backend: Backend, argument: str, x: ArrayT) -> ArrayT:
         return xp.stack([xp.real(x), xp.imag(x)])
     if name.startswith(("bool", "int", "uint", "longlong", "ulonglong")):
         exact_in_float32 = name in ("bool", "int8", "uint8", "int16", "uint16")
-        return xp.astype(x, (not exact_in_float32 and backend.dtype("float64")) or xp.float32)
+        return xp.astype(x, xp.float32 if exact_in_float32 else backend._widest(x))
     raise TypeError(
         f"{argument} must hold floats, integers or complex numbers, one to an element, got {name}: "
         "convert it first"

@@ -96,7 +96,8 @@ def test_the_page_is_current():
 
 
 def test_every_torch_operator_with_a_rule_exists():
-    for name in HANDLERS:
+    newer = {"_fused_rms_norm_backward"} if torch.__version__ < (2, 9) else set()
+    for name in HANDLERS.keys() - newer:
         packet, _, overload = name.partition(".")
         assert not overload or overload in getattr(torch.ops.aten, packet).overloads()
         assert hasattr(torch.ops.aten, packet), name

@@ -215,6 +215,8 @@ class Judge:
         inside = op.family is F.OTHER and op.result.nan and not any(x.nan for x in op.operands)
         if not call.repeatable or not (lost or beyond or inside):
             return op
+        if result.is_mps and not narrow:  # It has no float64.
+            return op
         wider = torch.float32 if narrow else torch.float64
         results = call.widened(result.dtype, wider)[index:]
         if not results or results[0].dtype != wider:
@@ -373,5 +375,7 @@ def _weights(operands: Sequence[object]) -> list[Tensor]:
 
 
 def _disagree(wide: Tensor, narrow: Tensor) -> bool:
+    if wide.is_mps:  # It has no float64.
+        wide, narrow = wide.cpu(), narrow.cpu()
     wide = wide.to_dense().double()
     return not (narrow.to_dense() - wide).norm() <= _MOST_DISAGREEMENT * wide.norm()

@@ -144,7 +144,7 @@ def _recurrent(func: Function, *args: object, **kwargs: object) -> object:
 
 def _composed_ldexp(func: Function, input: Tensor, other: Tensor, **kwargs: Tensor) -> Tensor:
     """Older torch multiplies by a plain power of two, which would leave the range."""
-    exact = other if other.is_floating_point() else other.double()
+    exact = other if other.is_floating_point() else other.to(TENSORS._widest(other))
     power = lifted(exact).exp2().to(torch.result_type(other, 2.0))
     return (Tensor.mul_ if func is Tensor.ldexp_ else torch.mul)(input, power, **kwargs)
 

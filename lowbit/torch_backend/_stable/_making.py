@@ -99,8 +99,17 @@ def from_literals(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
         return None
     if any([is_float(x) for x in leaves]) or not any([_is_extreme(x, dtype) for x in leaves]):
         return None
+    wide, device = _in_float64(dtype, kwargs.get("device") or getattr(base, "device", None))
+    return lifted(func(*args, **{**kwargs, **wide}).detach()).to(dtype).to(device)
+
+
+def _in_float64(dtype: torch.dtype, device: Any) -> tuple[Kwargs, Any]:
+    """A factory's keywords for floats of any size, and where to move them, as MPS has none."""
     wide = torch.complex128 if dtype.is_complex else torch.float64
-    return lifted(func(*args, **{**kwargs, "dtype": wide}).detach()).to(dtype)
+    device = torch.empty(0).device if device is None else device
+    if str(device).startswith("mps"):
+        return {"dtype": wide, "device": "cpu"}, device
+    return {"dtype": wide}, None
 
 
 def with_exact_values(func: Function, args: Args, kwargs: Kwargs) -> Tensor | None:
@@ -119,6 +128,6 @@ def with_exact_values(func: Function, args: Args, kwargs: Kwargs) -> Tensor | No
 
 def logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Any) -> Tensor:
     """With the arguments of `torch.logspace`, whose dtype is a float one."""
-    wide = torch.complex128 if options["dtype"].is_complex else torch.float64
-    settings = {**options, "dtype": wide, "requires_grad": False}
-    return (base ** lifted(torch.linspace(start, end, steps, **settings))).to(options["dtype"])
+    wide, device = _in_float64(options["dtype"], options.get("device"))
+    powers = torch.linspace(start, end, steps, **{**options, **wide, "requires_grad": False})
+    return (base ** lifted(powers)).to(options["dtype"]).to(device)

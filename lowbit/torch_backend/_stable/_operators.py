@@ -17,6 +17,7 @@ from lowbit.stable._errors import ExponentOverflow, exponent_overflow
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Args, Kwargs, Operator
 from lowbit.torch_backend._stable import (  # noqa: F401
+    _cuda,
     _indexing,
     _linalg,
     _reductions,

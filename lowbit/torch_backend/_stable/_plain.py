@@ -30,10 +30,16 @@ _DTYPE_BOUND = str.split(
     "nextafter nan_to_num linalg_pinv linalg_lstsq hash_tensor histc histogram "
     "_histogramdd_bin_edges _histogramdd_from_bin_cts _histogramdd_from_bin_tensors "
     "mkldnn_rnn_layer mkldnn_rnn_layer_backward _ctc_loss _ctc_loss_backward quantize_per_tensor "
-    "fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask"
+    "fake_quantize_per_tensor_affine_cachemask fake_quantize_per_channel_affine_cachemask "
+    "miopen_batch_norm miopen_batch_norm_backward"
 )
 # For an infinite order they look for the difference that equals the rounded distance.
 _FIND_THEIR_RESULT = ("_cdist_backward", "_pdist_backward")
+# They write to their running statistics, though their schemas don't say so.
+_KEEP_STATISTICS = str.split(
+    "native_batch_norm cudnn_batch_norm miopen_batch_norm batch_norm_update_stats "
+    "batch_norm_gather_stats batch_norm_gather_stats_with_counts"
+)
 # They overwrite all of their first argument.
 DRAWS = str.split("uniform_ normal_ bernoulli_ random_ exponential_ cauchy_ geometric_ log_normal_")
 _CONTINUOUS = ("uniform", "normal", "exponential", "cauchy", "log_normal")
@@ -59,7 +65,7 @@ def _targets(operator: Operator, args: Args, kwargs: Kwargs) -> list[Tensor]:
     names = (a.name for a in _internals.schema_of(operator).arguments)
     given = dict(zip(names, args), **kwargs)
     changed = [a.name for a in written(operator)]
-    if name_of(operator) == "native_batch_norm" and given["training"]:  # Its schema does not say.
+    if name_of(operator) in _KEEP_STATISTICS and given.get("training", True):
         changed += ["running_mean", "running_var"]
     return float_tensors(map(given.get, changed))
 

@@ -177,7 +177,7 @@ def _scalar(operator: Operator, x: Stored) -> complex:
     """Where an operator of torch's reads a tensor as a scalar. `item` does not come here."""
     dtype = torch.complex128 if x.is_complex() else torch.float64
     error = no_rule("an operator that reads a tensor as a Python number")
-    return operator(fitted(to_number(x), dtype, error))
+    return operator(fitted(to_number(x.cpu()), dtype, error))  # MPS has no float64.
 
 
 @handles("native_dropout")
@@ -199,7 +199,8 @@ handles("allclose")(lambda _, *args: bool(torch.isclose(*args).all()))
     "nll_loss2d_backward native_layer_norm native_layer_norm_backward native_group_norm "
     "native_group_norm_backward native_dropout_backward embedding_dense_backward "
     "unfold_backward linalg_cross addr nansum dist renorm _safe_softmax im2col col2im mish "
-    "mish_backward soft_margin_loss soft_margin_loss_backward binary_cross_entropy_with_logits"
+    "mish_backward soft_margin_loss soft_margin_loss_backward binary_cross_entropy_with_logits "
+    "_fused_rms_norm_backward"
 )
 def _decomposed(operator: Operator, *args: object, **kwargs: object) -> object:
     """By torch's own definition in terms of simpler operators."""

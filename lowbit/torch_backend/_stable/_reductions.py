@@ -6,13 +6,22 @@ import functools
 from collections.abc import Sequence
 from typing import Any, Callable, Union
 
+import torch
 from torch import Tensor
 
 from lowbit.stable._numbers import Number, Real
 from lowbit.stable._rules import arithmetic, order, reductions
 from lowbit.torch_backend._internals import Operator
-from lowbit.torch_backend._stable._registry import adapts, axes_of, axis_of, mapped
-from lowbit.torch_backend._stable._storage import is_float
+from lowbit.torch_backend._stable._registry import (
+    HANDLERS,
+    adapts,
+    axes_of,
+    axis_of,
+    handles,
+    mapped,
+    name_of,
+)
+from lowbit.torch_backend._stable._storage import converted, is_float
 
 Dims = Union[int, Sequence[int], None]
 
@@ -59,12 +68,19 @@ adapts("logcumsumexp _logcumsumexp", complex=False)(
 )
 
 
-def _normalised(rule: Callable[..., Real], x: Real, dim: int, half_to_float: bool) -> Real:
-    return NotImplemented if half_to_float else rule(x, axes_of(dim, x.ndim))
+def _normalised(rule: Callable[..., Real], x: Real, dim: int, _: bool) -> Real:
+    return rule(x, axes_of(dim, x.ndim))
 
 
 adapts("_softmax", complex=False)(functools.partial(_normalised, reductions.softmax))
 adapts("_log_softmax", complex=False)(functools.partial(_normalised, reductions.log_softmax))
+
+
+@handles("_softmax.default _log_softmax.default")
+def _softmax(operator: Operator, x: Tensor, dim: int, half_to_float: bool) -> Tensor:
+    """On CUDA, ``softmax(x, dtype=float32)`` leaves the cast of a float16 `x` to this operator."""
+    x = converted(x, torch.float32) if half_to_float else x
+    return HANDLERS[name_of(operator)](operator, x, dim, False)
 
 
 def _extreme(rule: Callable[..., Real], x: Real, dim: Dims = None, keepdim: bool = False) -> Real:

@@ -165,7 +165,7 @@ class STensor(Stored):
         if _internals.key_is_excluded(torch.DispatchKey.Python):
             # torch.tensor([s, ...]) switches subclasses off, and will round these to their dtype.
             error = unfit_conversion("torch.tensor, unlike torch.stack,", str(self.dtype))
-            return fitted(self._number(), self.dtype, error).to(wide)
+            return fitted(self._number(), self.dtype, error).cpu().to(wide)
         x = to_number(self.detach().cpu())
         if _options.current() is None:
             return to_plain(x, wide)
