@@ -112,6 +112,9 @@ class Op(ABC, Generic[Plan]):
     that array alone adds no examples, and so repeats none of the others."""
     fuses = False
     """Whether a compiler should see the portable path itself, where no kernel serves."""
+    waits = False
+    """Whether some path waits for a GPU, to read its values or to copy a table to it. A compiler
+    then keeps the operator out of CUDA graphs."""
     seen_by: Literal["all", "tracers", "none"] = "all"
     """Who must see its calls. Only tracers need to if it runs below the framework's transforms,
     and nothing does if it runs outside every program."""

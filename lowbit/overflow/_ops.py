@@ -35,6 +35,7 @@ class _Survey(Op[Question]):
     """Gives each example's answer, as `_survey` describes it."""
 
     name = "survey"
+    waits = True  # For its table of edges.
     parse = staticmethod(Question.from_text)
     reduces = True
 

@@ -44,6 +44,7 @@ class _Warn(Op[Wording]):
     """`warn`, for counts along the last axis. Examples share their warnings."""
 
     name = "warn"
+    waits = True
 
     def results(self, backend: Backend, call: Call[Wording]) -> list[Result]:
         return [(call.arrays[0].shape[:-1], "bool")]

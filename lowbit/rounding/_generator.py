@@ -81,7 +81,9 @@ def _origin(backend: Backend, stream: Stream, device: object) -> tuple[Array, bo
     xp, origin = backend.xp, stream.origin
     if isinstance(origin, tuple):
         words = [signed(number >> shift, 32) for number in origin for shift in (32, 0)]
-        return xp.asarray(words, dtype=xp.int32, device=device), origin[1] % BLOCK == 0
+        # A copy from the host would wait for a GPU, which a CUDA graph can't.
+        filled = [xp.full((), word, dtype=xp.int32, device=device) for word in words]
+        return xp.stack(filled), origin[1] % BLOCK == 0
     if origin.shape[-1] == 4:
         return backend.bitcast(origin, xp.int32), stream.aligned
     halves = xp.astype(xp.stack([origin >> 32, origin], axis=-1), xp.int32)

@@ -59,7 +59,7 @@ class _Kernel(Op[Kernel]):
     """Gives mantissas and exponents. The exponents of plain floats are an empty array."""
 
     name = "stable"
-    fuses = True
+    fuses = waits = True
     seen_by = "tracers"
 
     def can_trace(self, plan: Kernel) -> bool:

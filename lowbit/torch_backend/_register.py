@@ -21,7 +21,13 @@ from lowbit._stream import Stream
 from lowbit.backend import Backend
 from lowbit.rounding import _checks
 from lowbit.torch_backend import _distributed, _gradients, _internals, _kernels, _keys, _state
-from lowbit.torch_backend._signatures import LIBRARY, TAGS, Signature, signatures
+from lowbit.torch_backend._signatures import (
+    LIBRARY,
+    NOT_IN_CUDA_GRAPHS,
+    TAGS,
+    Signature,
+    signatures,
+)
 from lowbit.torch_backend._stable_kernels import for_compiled_code
 
 _OPERATORS: dict[str, list[_Operator[Any]]] = {}
@@ -67,7 +73,9 @@ def run(
         return op.portable(backend, call)
     if op.seen_by == "all" and not op.differentiable:
         arrays = [x.detach() for x in arrays]
-    stream = call.stream and Stream(_keys.as_tensor(call.stream.origin), call.stream.strides)
+    stream = call.stream
+    if stream is not None:
+        stream = Stream(_keys.as_tensor(stream.origin, arrays[0]), stream.strides)
     call = Call(call.plan, arrays, stream, call.examples, call.shape)
     if out is None:
         return _operator_for(op, call).call(call)
@@ -149,14 +157,14 @@ class _Operator(Generic[Plan]):
         self.backend, self.op, self.signature = backend, op, signature
         name, arguments, returns = signature[:3]
         self.shortcut = _SHORTCUTS.get(name)
-        self.pure = _define(name, f"({arguments}) -> {returns}", self.compute, self.fake)
+        self.pure = _define(op, name, f"({arguments}) -> {returns}", self.compute, self.fake)
         if op.seen_by == "all":
             torch.library.register_vmap(self.pure, self.batched, lib=LIBRARY)
         if op.differentiable:
             LIBRARY.impl(name, self.differentiated, "Autograd", with_keyset=True)
         if op.elementwise:
             schema = f"({arguments}, Tensor(a!) out) -> ()"
-            self.writing = _define(f"{name}_out", schema, self.compute_into, self.fake_into)
+            self.writing = _define(op, f"{name}_out", schema, self.compute_into, self.fake_into)
             LIBRARY.impl(f"{name}_out", self.count_write, "ADInplaceOrView", with_keyset=True)
 
     def call(self, call: Call[Plan]) -> list[Tensor]:
@@ -247,7 +255,10 @@ class _Operator(Generic[Plan]):
         for x in call.arrays:
             _kernels.check_storage("the input", x)  # type: ignore[arg-type]
         if call.stream is not None:
-            call.stream = _keys.for_kernels(call.stream, call.arrays[0].shape[: call.examples])
+            x: Tensor = call.arrays[0]  # type: ignore[assignment]
+            if call.stream.origin.is_cpu and _keys.is_captured(x):  # As from a saved program.
+                raise RuntimeError(_keys.ON_THE_HOST)
+            call.stream = _keys.for_kernels(call.stream, x.shape[: call.examples])
         return call
 
     def _as_list(self, returned: Any) -> list[Tensor]:
@@ -259,8 +270,8 @@ class _Operator(Generic[Plan]):
         return list(results) if self.signature.returns == "Tensor[]" else tuple(results)
 
 
-def _define(name: str, schema: str, compute: Any, fake: Any) -> Any:
-    LIBRARY.define(name + schema, tags=TAGS)
+def _define(op: Op[Plan], name: str, schema: str, compute: Any, fake: Any) -> Any:
+    LIBRARY.define(name + schema, tags=TAGS + NOT_IN_CUDA_GRAPHS * op.waits)
     LIBRARY.impl(name, compute, "CompositeExplicitAutograd")
     torch.library.register_fake(f"lowbit::{name}", fake, lib=LIBRARY)
     return getattr(torch.ops.lowbit, name).default

@@ -23,6 +23,7 @@ from lowbit.stable import _ops as stable
 
 LIBRARY = torch.library.Library("lowbit", "FRAGMENT")
 TAGS = (torch.Tag.pt2_compliant_tag,)
+NOT_IN_CUDA_GRAPHS = (torch.Tag.cudagraph_unsafe,) if hasattr(torch.Tag, "cudagraph_unsafe") else ()
 
 
 class Signature(NamedTuple):

@@ -73,6 +73,34 @@ def test_each_replay_of_a_cuda_graph_draws_anew(device):
     assert independent(first, codes)
 
 
+def test_a_cuda_graph_gives_a_keys_bytes(device):
+    if device.type != "cuda":
+        pytest.skip("needs CUDA")
+    x, key = midpoints(4096).to(device), torch.tensor(0, device=device)
+    graph = torch.cuda.CUDAGraph()
+    encode(x, key)  # Compiles the kernel.
+    with torch.cuda.graph(graph):
+        by_int, by_tensor = encode(x, 2**63 + 1), encode(x, key)
+    for step in (1, 2):
+        key.fill_(step)
+        graph.replay()
+        assert torch.equal(by_tensor.cpu(), expected(x, step))
+        assert torch.equal(by_int.cpu(), expected(x, 2**63 + 1))
+
+
+def test_reduce_overhead_draws_anew_and_follows_its_key(device):
+    if device.type != "cuda":
+        pytest.skip("needs CUDA")
+    x, draws = midpoints(4096).to(device), []
+    both = torch.compile(lambda x, key: (encode(x), encode(x, key)), mode="reduce-overhead")
+    for key in (1, 1, 1, 2, 2, 2, 2**40, 1, *map(torch.tensor, range(4))):
+        torch.compiler.cudagraph_mark_step_begin()
+        drawn, keyed = both(x, key)
+        draws.append(drawn.cpu())
+        assert torch.equal(keyed.cpu(), expected(x, int(key)))
+    assert all(map(independent, draws, draws[1:]))
+
+
 @pytest.mark.parametrize("source", SOURCES)
 def test_jax(source, sample):
     import jax

@@ -41,4 +41,4 @@ def fake_calls():
 
 
 def cuda(*shape, dtype=torch.float32):
-    return torch.empty(shape, dtype=dtype, device="cuda")
+    return torch.empty(shape, dtype=dtype, device="cuda:0")

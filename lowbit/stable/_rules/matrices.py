@@ -87,6 +87,7 @@ class _MatrixExp(Op[_NoPlan]):
     """For a compiler that has no loop whose count is a value. Each part is two arrays."""
 
     name = "stable_matrix_exp"
+    waits = True
     seen_by = "tracers"
     parse = staticmethod(lambda text: _NoPlan())
 
