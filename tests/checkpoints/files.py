@@ -12,6 +12,9 @@ from lowbit import checkpoints
 BF16, E4M3, E5M2 = ml_dtypes.bfloat16, ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2
 E8M0 = ml_dtypes.float8_e8m0fnu
 SCHEMES = ("fp8", "fp8_row", "fp8_block", "mxfp8", "mxfp6", "mxfp4", "nvfp4")
+DTYPES = {"bf16": BF16, "fp16": np.float16, "fp32": np.float32}
+# The two weights of `small_model` that are quantized by default.
+FIRST, TENTH = "model.layers.1.mlp.up_proj.weight", "model.layers.10.mlp.up_proj.weight"
 CODES = {
     **{"BF16": BF16, "F16": np.float16, "F32": np.float32, "F64": np.float64, "C64": np.complex64},
     **{"F8_E4M3": E4M3, "F8_E5M2": E5M2, "F8_E8M0": E8M0, "BOOL": np.bool_, "U8": np.uint8},
@@ -101,3 +104,7 @@ def convert(*arguments, **options):
 def assert_same(actual, expected):
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     assert actual.tobytes() == expected.tobytes()
+
+
+def converted(result):
+    return [tensor.name for tensor in result.tensors if tensor.reason is None]
