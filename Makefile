@@ -8,6 +8,8 @@ BUILD := build/core$(notdir $(VENV))
 CPP := $(shell find core_cpp tests benchmarks -name '*.cpp' -o -name '*.h')
 OUTER_PATH := $(PATH)
 export PATH := $(BIN):$(PATH)
+# The tests start many Pythons, and each would compile lowbit and the tests anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .SILENT:
 .PHONY: demo test test-all test-triton test-asan test-tsan

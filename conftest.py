@@ -1,8 +1,10 @@
 """Options and settings for the tests and the docstring examples alike."""
 
+import ctypes
 import gc
 import importlib.util
 import os
+import platform
 import re
 import sys
 
@@ -13,6 +15,12 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 # Or in each process Inductor starts others, which import torch to try out the compiler's flags.
 os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "1")
+
+# glibc would give each array's pages back to the kernel, and fault them in again for the next.
+if platform.libc_ver()[0] == "glibc":
+    M_TRIM_THRESHOLD, M_MMAP_THRESHOLD = -1, -3
+    ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**28)
+    ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
 
 # tools/sanitize.py names another build of the extension, to stand in for the installed one.
 if "LOWBIT_TEST_CORE" in os.environ:
