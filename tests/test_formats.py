@@ -31,12 +31,22 @@ def test_constants_equal_those_of_ml_dtypes(name):
     assert fmt.values() == np.unique(values[np.isfinite(values)]).tolist()
 
 
+def finite_values(fmt):
+    table = reference.magnitudes(fmt)[:-1]
+    return table if fmt.specials == "fnu" else np.concatenate([-table[:0:-1], table])
+
+
+def test_the_list_of_values(sample):
+    narrow = [fmt for fmt in user_formats() if fmt.bits <= 10]
+    wide = [fmt for fmt in user_formats() if fmt.bits > 10]
+    for fmt in NAMED + sample(narrow, 25) + sample(wide, 15, whole=150):
+        assert fmt.values() == finite_values(fmt).tolist()
+
+
 def test_neighbours_and_spacing(sample):
     for fmt in NAMED + sample(user_formats(), 40):
         table = reference.magnitudes(fmt)
-        values = table[:-1] if fmt.specials == "fnu" else np.union1d(-table[:-1], table[:-1])
-        assert fmt.values() == values.tolist()
-        padded = [-math.inf, *values, math.inf]
+        padded = np.concatenate([[-math.inf], finite_values(fmt), [math.inf]])
         for i in {*range(1, min(len(padded) - 1, 40)), len(padded) // 2, len(padded) - 2}:
             below, x, above = padded[i - 1 : i + 2]
             assert (fmt.next_down(x), fmt.next_up(x)) == (below, above)

@@ -48,7 +48,7 @@ def test_in_the_core(framework, dtype, sample):
     cases = sample(itertools.product(OWN, ["nearest", "stochastic", "up"]), 3)
     cases += zip(NAMED, itertools.cycle(MODES[::-1]))
     is_compiled = framework.traced or framework.name == "jax"
-    check(framework, hard_rows(dtype), sample(cases, 3) if is_compiled else cases)
+    check(framework, hard_rows(dtype), sample(cases, 3, whole=16) if is_compiled else cases)
 
 
 @pytest.mark.parametrize("name", ["torch", "jax-jitted"])
@@ -68,7 +68,7 @@ def test_shapes(eager_framework, path, use_isa, sample):
     check(eager_framework, weights(()), [("fp8", "stochastic")])
     shapes = [(0,), (0, 3), (3, 0), (1,), (33,), (2, 3, 17)]
     cases = list(itertools.product(shapes, NAMED))
-    for shape, scheme in sample(cases[::3], 2) if eager_framework.name == "jax" else cases:
+    for shape, scheme in sample(cases[::3], 2, whole=7) if eager_framework.name == "jax" else cases:
         check(eager_framework, weights(shape), [(scheme, "stochastic")])
 
 

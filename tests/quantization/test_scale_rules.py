@@ -118,7 +118,10 @@ def test_mse_gives_the_same_bytes_in_every_framework_and_under_vmap(name, path, 
     """Values of few bits make candidates tie but for the roundings, which must then be the same."""
     vmap, framework = importlib.import_module(name).vmap, FRAMEWORKS[name]
     x = np.stack([hard_rows("float32", 40)[20:], np.round(weights((52, 40)) * 2) * 0.7])
-    for scheme in sample(SCHEMES, 2) if name == "jax" else ["fp8", "nvfp4", *sample(SCHEMES, 4)]:
+    schemes = ["fp8", "nvfp4", *sample(SCHEMES, 4)]
+    if name == "jax":  # XLA takes seconds to compile each portable search.
+        schemes = sample(SCHEMES, 2, whole=7 if path == "portable" else None)
+    for scheme in schemes:
 
         def parts(x, scheme=scheme):
             return parts_of(quantize(x, scheme, scale_rule="mse"))

@@ -1,6 +1,7 @@
 """The formats that the rounding tests run over."""
 
 import contextlib
+import functools
 import itertools
 
 import lowbit
@@ -41,9 +42,10 @@ FP8_PAIR = {1: Format(6, 1), 2: lowbit.E5M2, 3: lowbit.E4M3, 4: lowbit.E3M4, 5: 
 OTHERS = [FP8_PAIR[1], FP8_PAIR[5], Format(4, 3), Format(4, 3, 11, "fnuz")]
 
 
+@functools.cache
 def user_formats():
     """Every layout of up to 16 bits, with the biases at which the kernels change their method."""
-    kinds = ("ieee", "fn", "fnuz", "fnu", "finite")
+    kinds, formats = ("ieee", "fn", "fnuz", "fnu", "finite"), []
     for e, m, kind in itertools.product(range(1, 9), range(16), kinds):
         lowest = 2**e - 128
         biases = {
@@ -64,4 +66,5 @@ def user_formats():
             with contextlib.suppress(ValueError):
                 fmt = Format(e, m, bias, kind)
                 if fmt.bits <= 16 and fmt.max < 2**128 and fmt.ulp(0) >= 2**-149:
-                    yield fmt
+                    formats.append(fmt)
+    return tuple(formats)

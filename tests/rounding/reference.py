@@ -141,6 +141,8 @@ def assert_same(got, expected, inputs=None, note=""):
     """The same dtype, shape and bits, except that any NaN equals any other."""
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape), note
     wrong = bits_of(got) != bits_of(expected)
+    if not wrong.any():
+        return
     if got.dtype.kind not in "iu":
         wrong = wrong & ~(np.isnan(widen(got)) & np.isnan(widen(expected)))
     shown = "" if inputs is None else f"of {inputs[wrong][:4]} "

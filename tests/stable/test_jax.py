@@ -106,10 +106,10 @@ def test_functions_and_their_gradients(sample):
 
 
 def test_functions_eagerly_and_on_the_portable_path(sample, use_isa):
-    for name in sample(FUNCTIONS, 3):
+    for name in sample(FUNCTIONS, 3, whole=30):
         compare(stabilize(FUNCTIONS[name])(jnp.asarray(X)), jax.jit(FUNCTIONS[name])(X))
     use_isa("portable")
-    for name in sample(FUNCTIONS, 3):
+    for name in sample(FUNCTIONS, 3, whole=30):
         compare(jax.jit(stabilize(FUNCTIONS[name]))(X), jax.jit(FUNCTIONS[name])(X))
 
 

@@ -23,7 +23,7 @@ def check(program, seeds, dtype):
 
 
 def test_random_programs(sample):
-    for seed in sample(range(12), 1):
+    for seed in sample(range(12), 1, whole=6):
         check(programs.program(seed), range(seed, seed + 3), "float64" if seed % 3 else "float32")
 
 

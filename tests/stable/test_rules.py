@@ -71,7 +71,7 @@ ORDERED_STEPS = [
 def test_random_programs(xp, dtype, sample):
     """Each step is judged on the operands that it really got."""
     steps = STEPS + ORDERED_STEPS * ("float" in dtype)
-    for seed in sample(range(60), 10 if xp is torch else 1):
+    for seed in sample(range(60), 10) if xp is torch else sample(range(60), 1, whole=10):
         random = np.random.default_rng(seed)
         with precision(dtype):
             pool = [draw(random, xp, (5, 5), dtype) for _ in range(3)]

@@ -105,7 +105,7 @@ def test_operator_samples(form, sample):
         samples = list(samples)
         if form == "gradient":  # Some samples of `normal` are made of numbers alone.
             samples = [x for x in samples if differentiable((x.input, x.args, x.kwargs))]
-        for each in sample(samples[:: 1 + len(samples) // 20], 3):
+        for each in sample(samples[:: 1 + len(samples) // 20], 3, whole=6):
             try:
                 check(form, operator, each)
             except (Exception, pytest.fail.Exception) as error:  # To list them all at the end.
