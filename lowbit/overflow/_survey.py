@@ -7,8 +7,10 @@ with the edge 0x4000, which is 2, gives [1, 0, 0, 1, 0x4400, 0x3C00, 1] and then
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
+from lowbit._chunks import CHUNK
 from lowbit._typing import Array, ArrayT
 from lowbit.backend import Backend
 from lowbit.formats import _BY_DTYPE, Format
@@ -18,7 +20,7 @@ from lowbit.rounding._recode import integer_like
 # FAR_NEGATIVE counts the finite elements below zero whose magnitudes reach the last edge.
 NAN, POSITIVE_INF, NEGATIVE_INF, ZERO, LARGEST, SMALLEST, FAR_NEGATIVE, EDGES = range(8)
 
-_MOST_COMPARISONS = 8  # With more edges than this, the portable path sorts.
+MOST_COMPARISONS = 8  # With more edges than this, the portable path sorts.
 
 
 def count_dtype(backend: Backend) -> str:
@@ -43,7 +45,36 @@ def arranged(wanted: Sequence[int]) -> tuple[tuple[int, ...], list[int]]:
 
 def portably(backend: Backend, edges: Sequence[int], x: Array) -> Array:
     """The answer for `x`, which is not empty, from the backend's own array operations."""
-    xp, fmt, device = backend.xp, _BY_DTYPE[backend.dtype_name(x)], backend.device(x)
+    xp, integer = backend.xp, backend.dtype(count_dtype(backend))
+    found, finite = fields(backend, edges, x)
+    if len(edges) <= MOST_COMPARISONS:
+        return xp.stack(found + [_count(backend, finite >= each) for each in edges])
+    flat = xp.reshape(finite, (-1,))
+    table = xp.asarray(list(edges), dtype=flat.dtype, device=backend.device(x))
+
+    def reaching(piece: Array) -> Array:
+        below = xp.searchsorted(xp.sort(piece, stable=False), table)
+        return piece.shape[0] - xp.astype(below, integer)
+
+    def add_piece(number: int, counts: Array) -> Array:
+        return counts + reaching(backend._window(flat, 0, number * CHUNK, CHUNK))
+
+    # A sort takes many times the memory of what it sorts. A symbolic size can't be cut.
+    pieces = (flat.shape[0] - 1) // CHUNK if isinstance(flat.shape[0], int) else 0
+    counts = reaching(flat[pieces * CHUNK :])
+    return xp.concat(
+        [xp.stack(found), backend._fold(pieces, add_piece, counts) if pieces else counts]
+    )
+
+
+def _count(backend: Backend, chosen: Array) -> Array:
+    xp = backend.xp
+    return xp.astype(xp.asarray(xp.count_nonzero(chosen)), backend.dtype(count_dtype(backend)))
+
+
+def fields(backend: Backend, edges: Sequence[int], x: Array) -> tuple[list[Array], Array]:
+    """The answer's first fields, and along a new first axis each magnitude, or -1 if not finite."""
+    xp, fmt = backend.xp, _BY_DTYPE[backend.dtype_name(x)]
     integer = backend.dtype(count_dtype(backend))
     codes = codes_of(backend, x[None, ...])
     codes = xp.astype(codes, xp.int16) if fmt.bits <= 8 else codes
@@ -51,15 +82,13 @@ def portably(backend: Backend, edges: Sequence[int], x: Array) -> Array:
     if fmt.specials == "fnuz":
         magnitude = xp.where(codes == 0x80, 0xFF, magnitude)
 
-    def count(chosen: Array) -> Array:
-        return xp.astype(xp.asarray(xp.count_nonzero(chosen)), integer)
-
+    count = functools.partial(_count, backend)
     top = fmt._max_code
     inf = magnitude == (top + 1 if fmt.has_inf else -1)
     negative_inf = count(inf & (codes != magnitude))
     finite = xp.where(magnitude > top, -1, magnitude)
     largest = xp.clip(xp.max(finite), min=0)
-    fields = [
+    found = [
         count(magnitude > top + fmt.has_inf),
         count(inf) - negative_inf,
         negative_inf,
@@ -68,11 +97,7 @@ def portably(backend: Backend, edges: Sequence[int], x: Array) -> Array:
         xp.astype(xp.min(xp.where(finite > 0, finite, largest)), integer),
         count((finite >= max(edges[-1] if edges else top + 1, 1)) & (codes != magnitude)),
     ]
-    if len(edges) <= _MOST_COMPARISONS:
-        return xp.stack(fields + [count(finite >= each) for each in edges])
-    ordered = xp.sort(xp.reshape(finite, (-1,)), stable=False)
-    below = xp.searchsorted(ordered, xp.asarray(list(edges), dtype=ordered.dtype, device=device))
-    return xp.concat([xp.stack(fields), ordered.shape[0] - xp.astype(below, integer)])
+    return found, finite
 
 
 def as_floats(backend: Backend, argument: str, x: ArrayT) -> ArrayT:

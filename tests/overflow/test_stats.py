@@ -190,3 +190,17 @@ x = numpy.array([1, 500], ml_dtypes.bfloat16)
 print(lowbit.tensor_stats(x, "e4m3").overflow, len(lowbit.compare_formats().rows))
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "1 11\n"
+
+
+@pytest.mark.parametrize("name", ["torch", "jax", "numpy"])
+def test_the_portable_path_sorts_a_large_array_in_pieces(name, use_isa, monkeypatch):
+    framework, x = FRAMEWORKS[name], np.geomspace(1e-30, 1e30, 1001, dtype=np.float32)
+    use_isa("portable")
+    monkeypatch.setattr("lowbit.overflow._survey.CHUNK", 250)
+    xp = lowbit.backend_of(framework.array(x)).xp
+    sizes, sort = [], xp.sort
+    monkeypatch.setattr(xp, "sort", lambda x, **how: sizes.append(x.shape[0]) or sort(x, **how))
+    stats = lowbit.tensor_stats(framework.array(x))
+    counts = np.bincount(np.frexp(x)[1] - 1 - stats.exponents[0], minlength=len(stats.exponents))
+    assert np.asarray(stats.histogram).tolist() == counts.tolist()
+    assert max(sizes) == 250
