@@ -25,7 +25,10 @@ def run(
 ) -> list[Array]:
     """Each of `out` lies exactly on one of the arrays, or overlaps none."""
     if not (op.elementwise and backend.mutable):
-        return op.portable(backend, call)
+        results = op.portable(backend, call)
+        for target, result in zip(out or (), results):
+            target[...] = result
+        return list(out or results)
     first = call.arrays[0]
     if out is None:
         out = [

@@ -117,6 +117,9 @@ class Backend(ABC):
         index = as_uint64("offset", offset)
         return Stream((self.key(key), index))
 
+    _has_ieee_floats = False
+    """Whether float32 products and quotients are exactly rounded, subnormal ones too."""
+
     _memory: Host | None = None
     """How the core reaches those of the library's arrays that lie in the CPU's memory."""
 
@@ -145,6 +148,9 @@ class Backend(ABC):
     def _multiplies_bfloat16(self, x: Any) -> bool:
         """Whether `_linear` beside `x` is faster in bfloat16, and still sums in float32."""
         return False
+
+    def _is_on_cpu(self, x: Any) -> bool:
+        return True
 
     def _window(self, x: Any, axis: int, start: Any, size: int) -> Any:
         """A slice along `axis`, where `start` may come from the index of a `_fold`."""

@@ -99,6 +99,9 @@ class Arrays(Backend):
         numbers = jax.random.key_data(x)[..., 0] if _keys.is_typed_key(x) else jnp.real(x)
         return result + ((numbers > 1) & (numbers < 1)).astype(jnp.int32)
 
+    def _is_on_cpu(self, x: Array) -> bool:
+        return jax.default_backend() == "cpu"  # A traced array has no device.
+
     def _window(self, x: Array, axis: int, start: Array | int, size: int) -> Array:
         return lax.dynamic_slice_in_dim(x, start, size, axis)
 

@@ -2,7 +2,8 @@
 
 A 4096 x 4096 weight is dequantized 256 rows at a time, which stay in cache. Each panel gives 256
 columns of the result. Cut into columns instead, each panel gives a term of every sum. A smaller
-weight is cut too, into four, so that no weight of any size to speak of is ever whole.
+weight is cut too, into four, so that no weight of any size to speak of is ever whole. On a GPU
+a launch costs more than a cache miss, so panels are far larger.
 """
 
 from __future__ import annotations
@@ -16,7 +17,7 @@ from lowbit.layers._plan import Product, operands, weight_shape
 from lowbit.quantization._ops import DEQUANTIZE, cuts
 from lowbit.quantization._plan import Quantization, codes_shape, scales_shape
 
-LARGEST, SMALLEST = 2**20, 2**17  # Elements of a panel.
+LARGEST, SMALLEST, LARGEST_ON_GPU = 2**20, 2**17, 2**26  # Elements of a panel.
 
 
 def multiply(backend: Backend, call: Call[Product], of_columns: bool) -> Array:
@@ -48,7 +49,8 @@ def multiply(backend: Backend, call: Call[Product], of_columns: bool) -> Array:
         )
 
     y = zeros(backend, (tokens.shape[0], call.shape[-1]), tokens if is_summed else x)
-    step = _step(cuts(plan.scheme, axis)[0], shape)
+    largest = LARGEST if backend._is_on_cpu(x) else LARGEST_ON_GPU
+    step = _step(cuts(plan.scheme, axis)[0], shape, largest)
     whole, rest = divmod(shape[axis], step)
     y = backend._fold(whole, lambda index, y: add_panel(index * step, step, y), y)
     if rest:
@@ -62,9 +64,9 @@ def zeros(backend: Backend, shape: Shape, like: Array) -> Array:
     return backend.xp.zeros(shape, dtype=like.dtype, device=backend.device(like))
 
 
-def _step(cut: Cut, shape: Shape) -> int:
+def _step(cut: Cut, shape: Shape, largest: int) -> int:
     axis, grain = cut
-    elements = min(LARGEST, max(SMALLEST, math.prod(shape) // 4))
+    elements = min(largest, max(SMALLEST, math.prod(shape) // 4))
     return max(elements // max(shape[-3 - axis], 1) // grain, 1) * grain
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lowbit._arguments import kind_of
 from lowbit._conversion import FLOAT_DTYPES
 from lowbit._op import Call
-from lowbit._typing import Array, Shape
+from lowbit._typing import Array, ArrayT, Shape
 from lowbit.backend import Backend
 from lowbit.quantization._plan import check_parts
 from lowbit.quantization._scheme import Scheme, from_spec
@@ -40,7 +40,9 @@ class Product(NamedTuple):
 _LAYOUTS = ("out,in", "in,out")
 
 
-def operands(plan: Product, arrays: Sequence[Array]) -> tuple[Array, Sequence[Array], Array | None]:
+def operands(
+    plan: Product, arrays: Sequence[ArrayT]
+) -> tuple[ArrayT, Sequence[ArrayT], ArrayT | None]:
     """x, the weight's parts and the bias."""
     end = 4 if plan.scheme.global_scale else 3
     return arrays[0], arrays[1:end], arrays[end] if len(arrays) > end else None

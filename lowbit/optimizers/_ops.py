@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Sequence
-from typing import NamedTuple, Optional
+from typing import Callable, NamedTuple, Optional
 
 import numpy as np
 
@@ -50,14 +50,10 @@ class _Step(Op[Step]):
         return [(x.shape, backend.dtype_name(x)) for x in (weights, *state)]
 
     def portable(self, backend: Backend, call: Call[Step]) -> list[Array]:
-        (rule, axes), (weights, _, *state) = call.plan, call.arrays
-        wide, *moments = rule.apply(backend.xp, *widened(backend, call.arrays, axes))
-        dtype = backend.dtype_name(weights)
-        if axes is None and dtype not in _rounding.NARROW_DTYPES:
-            return [wide, *moments]
-        random = _random_bits(backend, weights, call.stream)
-        written = _rounding.rounded(backend, wide, dtype, random, 0)
-        return [written, *_stored(backend, moments, state, axes, random)]
+        def draw() -> Array:
+            return _random_bits(backend, call.arrays[0], call.stream)
+
+        return stepped(backend, call.plan, call.arrays, draw)
 
     def fits_core(self, call: Call[Step]) -> bool:
         weights, stream = call.arrays[0], call.stream
@@ -80,6 +76,20 @@ class _StepInBlocks(_Step):
 
     name = "step_in_blocks"
     elementwise = False
+
+
+def stepped(
+    backend: Backend, plan: Step, arrays: Sequence[Array], draw: Callable[[], Array]
+) -> list[Array]:
+    """The results of a step. `draw` gives each element's R, and is called only if they round."""
+    (rule, axes), (weights, _, *state) = plan, arrays
+    wide, *moments = rule.apply(backend.xp, *widened(backend, arrays, axes))
+    dtype = backend.dtype_name(weights)
+    if axes is None and dtype not in _rounding.NARROW_DTYPES:
+        return [wide, *moments]
+    random = draw()
+    written = _rounding.rounded(backend, wide, dtype, random, 0)
+    return [written, *_stored(backend, moments, state, axes, random)]
 
 
 def task(host: Host, arrays: Sequence[Array], row_axes: int | None, stream: Stream) -> bytes:

@@ -1,7 +1,8 @@
 """IEEE float32 arithmetic on bits held in int32, so that every device gives the same result.
 
-A device's own floats won't do: XLA flushes subnormals to zero, turns a division into a product with
-a rounded reciprocal, and divides inexactly on GPUs. Every array here has at least one axis.
+A framework's own floats won't do: XLA flushes subnormals to zero, turns a division into a product
+with a rounded reciprocal, and divides inexactly on GPUs. Only a kernel, which picks its
+instructions, uses them. Every array here has at least one axis.
 """
 
 from __future__ import annotations
@@ -34,6 +35,8 @@ def from_floats(backend: Backend, x: Array, dtype: str) -> Array:
     if dtype == "bfloat16":
         return xp.astype(backend.bitcast(x, xp.int16), xp.int32) << 16
     if dtype == "float16":
+        if backend._has_ieee_floats:
+            return backend.bitcast(xp.astype(x, xp.float32), xp.int32)
         return decode(backend, backend.bitcast(x, xp.int16), FP16)
     bits = backend.bitcast(x, xp.int64)
     field, fraction = (bits >> 52) & 0x7FF, bits & (2**52 - 1)
@@ -52,11 +55,14 @@ def largest_of(dtype: str) -> int:
 
 
 def to_floats(backend: Backend, bits: Array, dtype: str) -> Array:
-    """`bits` as an array of `dtype`, rounded to nearest."""
+    """`bits`, in which any NaN is NAN, as an array of `dtype`, rounded to nearest."""
     xp = backend.xp
     if dtype == "float32":
         return backend.bitcast(bits, xp.float32)
-    if dtype != "float64":
+    if dtype == "bfloat16":  # It is float32's high half.
+        high = (bits + (((bits >> 16) & 1) + 0x7FFF)) >> 16
+        return backend.bitcast(xp.astype(high, xp.int16), backend.dtype(dtype))
+    if dtype == "float16":
         return encode(backend, Conversion("encode", _BY_DTYPE[dtype], "float32", dtype), bits)
     magnitude = bits & MAGNITUDE
     significand, exponent = (xp.astype(part, xp.int64) for part in split(backend, magnitude))
@@ -72,8 +78,25 @@ def encode(
 
 
 def decode(backend: Backend, codes: Array, fmt: Format) -> Array:
+    if backend._has_ieee_floats and fmt.bits <= 8 and fmt._sign_bits and 0 <= fmt.bias <= 127:
+        return _decoded_by_a_product(backend, codes, fmt)
     conversion = Conversion("decode", fmt, code_dtype(fmt), "float32")
     return backend.bitcast(_recode.apply(backend, conversion, codes, None), backend.xp.int32)
+
+
+def _decoded_by_a_product(backend: Backend, codes: Array, fmt: Format) -> Array:
+    """In float32's fields a code is right but for the bias, even if it is subnormal."""
+    xp, sign = backend.xp, 1 << (fmt.bits - 1)
+    codes = xp.astype(codes, xp.int32)
+    magnitude = codes & ~sign
+    unbiased = _floats(backend, magnitude << (23 - fmt.mantissa_bits)) * 2.0 ** (127 - fmt.bias)
+    bits = backend.bitcast(unbiased, xp.int32)
+    if fmt.has_nan:
+        is_nan = magnitude > fmt._max_code
+        bits = xp.where(is_nan | (codes == sign) if fmt.specials == "fnuz" else is_nan, NAN, bits)
+    if fmt.has_inf:
+        bits = xp.where(magnitude == fmt._max_code + 1, INF, bits)
+    return bits | ((codes & sign) << (32 - fmt.bits))
 
 
 def split(backend: Backend, magnitude: Array) -> tuple[Array, Array]:
@@ -87,6 +110,8 @@ def split(backend: Backend, magnitude: Array) -> tuple[Array, Array]:
 def divide(backend: Backend, a: Array, b: Array, up: bool = False) -> Array:
     """a / b, for a finite magnitude and a finite positive one: to nearest, or else `up`."""
     xp = backend.xp
+    if backend._has_ieee_floats and not up:
+        return backend.bitcast(_floats(backend, a) / _floats(backend, b), xp.int32)
     (top, top_exponent), (bottom, bottom_exponent) = split(backend, a), split(backend, b)
     # The device's quotient is near enough that the remainder, which is exact, fits in int32.
     ratio = xp.astype(top, xp.float32) / xp.astype(bottom, xp.float32)
@@ -102,6 +127,8 @@ def divide(backend: Backend, a: Array, b: Array, up: bool = False) -> Array:
 def multiply(backend: Backend, a: Array, b: Array) -> Array:
     """a * b, for any floats. Every NaN comes out as NAN."""
     xp = backend.xp
+    if backend._has_ieee_floats:
+        return canonical(backend, _floats(backend, a) * _floats(backend, b))
     sign, a, b = (a ^ b) & SIGN, a & MAGNITUDE, b & MAGNITUDE
     (left, left_exponent), (right, right_exponent) = split(backend, a), split(backend, b)
     left_high, left_low, right_high, right_low = left >> 12, left & 4095, right >> 12, right & 4095
@@ -113,6 +140,15 @@ def multiply(backend: Backend, a: Array, b: Array) -> Array:
     zero, inf = (a == 0) | (b == 0), (a == INF) | (b == INF)
     product = xp.where(zero, 0, xp.where(inf, INF, product))
     return xp.where((a > INF) | (b > INF) | (zero & inf), NAN, product | sign)
+
+
+def canonical(backend: Backend, x: Array) -> Array:
+    """The bits of the float32 `x`, with NAN for every NaN."""
+    return backend.xp.where(backend.xp.isnan(x), NAN, backend.bitcast(x, backend.xp.int32))
+
+
+def _floats(backend: Backend, bits: Array) -> Array:
+    return backend.bitcast(bits, backend.xp.float32)
 
 
 def _join(xp: ModuleType, significand: Array, exponent: Array, up: bool = False) -> Array:

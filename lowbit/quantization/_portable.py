@@ -8,6 +8,7 @@ the E8M0 code 128. The quotients [0.35, -5.5] round to [0.5, -6], and their code
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Callable
@@ -45,26 +46,16 @@ def quantize(
         largest = xp.reshape(largest, (*x.shape[:examples], *[1] * (x.ndim - examples)))
     maxima = largest if scheme.block is None else _maxima(backend, plan, x, scheme.block)
     assert maxima is not None
-    global_scale = None
-    if scheme.global_scale and largest is not None:
-        ideal = _fitted(backend, plan, largest, plan.global_divisor)
-        global_scale = xp.where(largest == 0, MIN_NORMAL, ideal)
-
-    def divisors_of(scales: Array) -> Array:
-        bits = _scale_bits(backend, scheme, scales) & MAGNITUDE  # A FNUZ NaN has its sign set.
-        if global_scale is None:
-            return bits
-        return xp.clip(f32.multiply(backend, bits, global_scale), min=1)
-
-    scales = _stored_scales(backend, plan, maxima, global_scale)
-    if plan.rule == "mse" and 0 not in x.shape:
-        scales = _search.best_scales(backend, plan, x, examples, scales, divisors_of)
-    divisors = divisors_of(scales)
+    scales, global_scale = scales_for(backend, plan, x, examples, maxima, largest)
+    divisors = divisors_of(backend, scheme, global_scale, scales)
 
     def encode(x: Array, divisors: Array, start: int) -> Array:
         place = stream.advanced(xp, start) if stream is not None and start else stream
         random = None if place is None else random_bits(backend, x, place)
-        return _codes(backend, plan, x, divisors, random)
+        codes, bits = codes_of(backend, plan, x, divisors, random), scheme.element.bits
+        if bits >= 8:
+            return codes
+        return regroup(backend, codes, bits, 8, codes_shape(scheme, x.shape)[-1])
 
     in_chunks = examples == 0 and not (stream is not None and stream.strides)
     codes = _by_rows(backend, scheme, encode, x, divisors, x.shape, types[0], in_chunks)
@@ -87,21 +78,15 @@ def dequantize(
     def decode(codes: Array, scales: Array, _: int) -> Array:
         if fmt.bits < 8:
             codes = regroup(backend, codes, 8, fmt.bits, full[-1])
-        elements = f32.decode(backend, codes, fmt)
-        values = f32.multiply(backend, elements, scales)
-        finite = ((elements & MAGNITUDE) < INF) & ((scales & MAGNITUDE) < INF)
-        for factor in global_scale:
-            factor = backend.bitcast(factor, xp.int32)
-            factor = factor if factor.ndim == values.ndim else xp.reshape(factor, (1, 1))
-            values = f32.multiply(backend, values, factor)
-            finite = finite & ((factor & MAGNITUDE) < INF)
-        clamped = xp.clip(values & MAGNITUDE, max=f32.largest_of(plan.dtype)) | (values & SIGN)
-        return f32.to_floats(backend, xp.where(finite, clamped, values), plan.dtype)
+        factor = global_scale[0] if global_scale else None
+        if factor is not None and factor.ndim != codes.ndim:
+            factor = xp.reshape(factor, (1, 1))
+        return values(backend, plan, codes, scales, factor)
 
-    scales = _scale_bits(backend, scheme, scales)
+    scales = scale_bits(backend, scheme, scales)
     in_chunks = all(part.ndim == 0 for part in parts[2:])
-    values = _by_rows(backend, scheme, decode, codes, scales, full, (full, plan.dtype), in_chunks)
-    return xp.reshape(values, tuple(shape))
+    floats = _by_rows(backend, scheme, decode, codes, scales, full, (full, plan.dtype), in_chunks)
+    return xp.reshape(floats, tuple(shape))
 
 
 def peak(backend: Backend, plan: Quantization, x: Array, examples: int) -> Array:
@@ -122,6 +107,35 @@ def _maxima(backend: Backend, plan: Quantization, x: Array, block: _blocks.Block
         shape = scales_shape(plan.scheme, x.shape)
         return xp.zeros(shape, dtype=xp.int32, device=backend.device(x))
     return _blocks.maxima(xp, f32.from_floats(backend, x, plan.dtype) & MAGNITUDE, block)
+
+
+def scales_for(
+    backend: Backend,
+    plan: Quantization,
+    x: Array,
+    examples: int,
+    maxima: Array,
+    largest: Array | None,
+) -> tuple[Array, Array | None]:
+    """The stored scales of blocks with these `maxima`, and the bits of any global scale."""
+    global_scale = None
+    if plan.scheme.global_scale and largest is not None:
+        ideal = _fitted(backend, plan, largest, plan.global_divisor)
+        global_scale = backend.xp.where(largest == 0, MIN_NORMAL, ideal)
+    scales = _stored_scales(backend, plan, maxima, global_scale)
+    if plan.rule == "mse" and 0 not in x.shape:
+        divisors = functools.partial(divisors_of, backend, plan.scheme, global_scale)
+        scales = _search.best_scales(backend, plan, x, examples, scales, divisors)
+    return scales, global_scale
+
+
+def divisors_of(
+    backend: Backend, scheme: Scheme, global_scale: Array | None, scales: Array
+) -> Array:
+    bits = scale_bits(backend, scheme, scales) & MAGNITUDE  # A FNUZ NaN has its sign set.
+    if global_scale is None:
+        return bits
+    return backend.xp.clip(f32.multiply(backend, bits, global_scale), min=1)
 
 
 def _fitted(backend: Backend, plan: Quantization, maxima: Array, top: float) -> Array:
@@ -162,25 +176,37 @@ def _stored_scales(
     return f32.encode(backend, plan.scales, ideal)
 
 
-def _scale_bits(backend: Backend, scheme: Scheme, scales: Array) -> Array:
+def scale_bits(backend: Backend, scheme: Scheme, scales: Array) -> Array:
     if scheme._has_float32_scales:
         return backend.bitcast(scales, backend.xp.int32)
     return f32.decode(backend, scales, scheme.scale)
 
 
-def _codes(
+def codes_of(
     backend: Backend, plan: Quantization, x: Array, divisors: Array, random: Array | None
 ) -> Array:
-    xp, fmt = backend.xp, plan.scheme.element
-    bits = f32.from_floats(backend, x, plan.dtype)
+    """Unpacked, for the bits of each element's divisor."""
+    xp, bits = backend.xp, f32.from_floats(backend, x, plan.dtype)
     magnitudes = bits & MAGNITUDE
     # Whatever is not zero stays so, for the modes that round it outward.
     quotients = xp.maximum(f32.divide(backend, magnitudes, divisors), xp.clip(magnitudes, max=1))
     quotients = xp.where(divisors < INF, quotients | (bits & SIGN), 0)
-    codes = f32.encode(backend, plan.elements, quotients, random)
-    if fmt.bits >= 8:
-        return codes
-    return regroup(backend, codes, fmt.bits, 8, codes_shape(plan.scheme, x.shape)[-1])
+    return f32.encode(backend, plan.elements, quotients, random)
+
+
+def values(
+    backend: Backend, plan: Quantization, codes: Array, scales: Array, global_scale: Array | None
+) -> Array:
+    """The floats of unpacked `codes`, for the bits of each one's scale."""
+    xp, elements = backend.xp, f32.decode(backend, codes, plan.scheme.element)
+    products = f32.multiply(backend, elements, scales)
+    finite = ((elements & MAGNITUDE) < INF) & ((scales & MAGNITUDE) < INF)
+    if global_scale is not None:
+        factor = backend.bitcast(global_scale, xp.int32)
+        products = f32.multiply(backend, products, factor)
+        finite = finite & ((factor & MAGNITUDE) < INF)
+    clamped = xp.clip(products & MAGNITUDE, max=f32.largest_of(plan.dtype)) | (products & SIGN)
+    return f32.to_floats(backend, xp.where(finite, clamped, products), plan.dtype)
 
 
 def _by_rows(

@@ -96,10 +96,8 @@ def best_scales(
         divisors, ratios = (xp.reshape(a, (-1, *x.shape[:-1], 1)) for a in (divisors, ratios))
 
     sizes = _lifted_quotients(backend, plan, search, x, _over(backend, divisors[0, ...], block, x))
-    sums = [
-        _blocks.sums(xp, _squares(backend, search, sizes, _over(backend, each, block, x)), block)
-        for each in xp.unstack(ratios)
-    ]
+    each_ratio = (_over(backend, ratios[i, ...], block, x) for i in range(len(search.offsets)))
+    sums = [_blocks.sums(xp, _squares(backend, search, sizes, each), block) for each in each_ratio]
     errors = backend.bitcast(xp.stack(sums), xp.int32)
     errors = xp.reshape(
         f32.divide(backend, f32.divide(backend, errors, ratios), ratios), (-1, *shape)

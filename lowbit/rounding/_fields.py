@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from types import ModuleType
 
 from lowbit._typing import Array
 from lowbit.backend import Backend
@@ -26,21 +28,26 @@ def regroup(backend: Backend, fields: Array, width: int, new_width: int, count: 
         fields = xp.concat([fields, *padding], axis=-1)
     fields = xp.reshape(fields, (*rows, groups, old))
 
-    def shifted(index: int, shift: int) -> Array:
-        field = fields[..., index] & (2**width - 1)
-        return (
-            xp.bitwise_left_shift(field, shift)
-            if shift >= 0
-            else xp.bitwise_right_shift(field, -shift)
-        )
-
-    columns = []
-    for start in range(0, group, new_width):
-        column = 0
-        for index in range(start // width, (start + new_width - 1) // width + 1):
-            column = shifted(index, index * width - start) | column
-        columns.append(column & (2**new_width - 1))
+    columns = regrouped(xp, [fields[..., index] for index in range(old)], width, new_width)
     joined = xp.reshape(xp.stack(columns, axis=-1), (*rows, groups * new))
     if groups * new == count:
         return joined
     return xp.concat([joined[..., :count]], axis=-1)  # A copy, so that it is contiguous.
+
+
+def regrouped(xp: ModuleType, fields: Sequence[Array], width: int, new_width: int) -> list[Array]:
+    """One group: the new fields that hold the same bits as these."""
+
+    def shifted(index: int, shift: int) -> Array:
+        field = fields[index] & (2**width - 1)
+        if shift < 0:
+            return xp.bitwise_right_shift(field, -shift)
+        return xp.bitwise_left_shift(field, shift)
+
+    columns = []
+    for start in range(0, len(fields) * width, new_width):
+        column = 0
+        for index in range(start // width, (start + new_width - 1) // width + 1):
+            column = shifted(index, index * width - start) | column
+        columns.append(column & (2**new_width - 1))
+    return columns

@@ -79,9 +79,9 @@ def execute(
         return results
     if out is not None and _clobbers(out[0], x):
         call = dataclasses.replace(call, arrays=[x.clone(), *call.arrays[1:]])
-    if op in _triton.KERNELS and _triton.serves(x):
+    if _triton.serves(op, x):
         results = out or empty_results(backend, op, call)
-        if _triton.KERNELS[op](call, *results):
+        if _triton.run(op, call, results):
             return results
     return _portably(backend, op, call, out)
 

@@ -97,6 +97,9 @@ class Tensors(Backend):
             return bool(in_use and _internals.has_bfloat16_units())
         return False
 
+    def _is_on_cpu(self, x: Tensor) -> bool:
+        return x.is_cpu
+
     def _stored_values(self, x: Tensor) -> tuple[Tensor, int]:
         x = x.detach()
         if x.is_nested:

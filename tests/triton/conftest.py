@@ -1,8 +1,25 @@
-"""Triton is large, so `make test` leaves it out, and `make test-triton` runs these."""
+"""Triton is large, so `make test` leaves it out, and `make test-triton` runs these.
+
+Kernels run on a GPU if there is one, and else in Triton's interpreter.
+"""
 
 import importlib.util
 import os
 
-collect_ignore_glob = [] if importlib.util.find_spec("triton") else ["test_*.py"]
-if os.environ.get("LOWBIT_TEST_TRITON") == "required":
-    collect_ignore_glob = []
+import pytest
+
+is_wanted = importlib.util.find_spec("triton") or os.environ.get("LOWBIT_TEST_TRITON") == "required"
+collect_ignore_glob = [] if is_wanted else ["test_*.py"]
+
+if is_wanted:
+    from tests.triton.common import DEVICE
+
+    if DEVICE == "cpu":
+        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.
+
+
+@pytest.fixture
+def few_programs(monkeypatch):
+    """The interpreter's time goes by the number of programs, whatever their size."""
+    if DEVICE == "cpu":
+        monkeypatch.setattr("lowbit.torch_backend._triton._tiles.TILE", 2**16)

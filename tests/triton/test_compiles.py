@@ -1,56 +1,77 @@
-"""The kernel compiles for an H100, which needs no GPU."""
+"""The kernels compile for an A100, an H100 and a B200, which needs no GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
 
 import pytest
-import triton
-from triton.backends.compiler import GPUTarget
 
-from lowbit import E2M1, E4M3, E8M0, FP16
-from lowbit._conversion import Conversion
-from lowbit.torch_backend import _triton
+from tests.triton.compiling import CALLS
 
-HEADLINE = Conversion("encode", E4M3, "bfloat16", "uint8", "stochastic")
-
-
-def compiled(variant, source, result):
-    _triton.kernel.cache_clear()
-    kernel = _triton.kernel(variant)
-    types = {"x": f"*{source}", "out": f"*{result}", "streams": "*i64"}
-    signature = {name: types.get(name, "i64") for name in kernel.arg_names}
-    # What a launch finds of most tensors: aligned addresses, and a length that 16 divides.
-    hints = {
-        (kernel.arg_names.index(name),): [["tt.divisibility", 16]]
-        for name in ("x", "out", "length")
-    }
-    program = triton.compiler.ASTSource(kernel, signature, attrs=hints)
-    return triton.compile(program, target=GPUTarget("cuda", 90, 32))
+ARCHITECTURES = (80, 90, 100)
+# One call of each kernel.
+QUICK = {
+    "stochastic encode": 90,
+    "quantize fp8": 100,
+    "fake_quantize mxfp4": 80,
+    "dequantize nvfp4": 90,
+    "AdamW": 100,
+    "tensor_stats": 80,
+    "linear fp8_row": 100,
+    "rotate": 80,
+}
 
 
-@pytest.mark.parametrize(
-    ("variant", "source", "result"),
-    [
-        ((HEADLINE, 3, True, False), "i16", "u8"),
-        ((Conversion("encode", E8M0, "float64", "uint8", "up"), 0, False, True), "i64", "u8"),
-        ((Conversion("encode", FP16, "float32", "float16"), 0, False, True), "i32", "i16"),
-        ((Conversion("decode", E4M3, "uint8", "bfloat16"), 0, False, True), "u8", "i16"),
-        ((Conversion("round_to", E2M1, "float16", "float16"), 0, False, True), "i16", "i16"),
-        (
-            (Conversion("random_bits", E4M3, "any", "int32", "stochastic"), 0, False, False),
-            "i32",
-            "i32",
-        ),
-    ],
-)
-def test_each_kind_of_kernel(variant, source, result):
-    assert compiled(_triton.Variant(*variant), source, result).asm["cubin"].startswith(b"\x7fELF")
+def compiled(cases, **environment):
+    done = subprocess.run(
+        [sys.executable, "-m", "tests.triton.compiling", *(f"{a}:{name}" for name, a in cases)],
+        env={**os.environ, "TRITON_INTERPRET": "0", **environment},
+        cwd=Path(__file__).parents[2],
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    return dict(zip(cases, json.loads(done.stdout)))
 
 
-def test_the_headline_kernel_moves_16_bytes_at_a_time_and_needs_no_shared_memory():
-    kernel = compiled(_triton.Variant(HEADLINE, 0, False, True), "i16", "u8")
-    moves = [
-        line
-        for line in kernel.asm["ptx"].splitlines()
-        if "ld.global" in line or "st.global" in line
-    ]
-    assert len(moves) == 3
-    assert all(".v4.b32" in line for line in moves)
-    assert kernel.metadata.shared == 0
+def check(found):
+    for case, launches in found.items():
+        kernels = [each for each in launches if each["name"].startswith("lowbit_")]
+        assert 0 < len(kernels) <= len(launches) <= 3, case
+        for kernel in kernels:
+            assert kernel["target"] == str(case[1]), case
+            assert kernel["shared"] <= 48 * 1024, case
+            # The interpreter can't show these, and each would change bytes.
+            inexact = [x for x in kernel["instructions"] if ".ftz" in x or ".approx" in x]
+            assert not inexact, case
+            assert "div.full.f32" not in kernel["instructions"], case
+            assert "fma.rn.f32" not in kernel["instructions"] or "linear" in case[0], case
+
+
+@pytest.fixture(scope="module")
+def quick():
+    return compiled(list(QUICK.items()), TRITON_DEBUG="1")
+
+
+def test_each_kernel_is_exact_and_takes_three_launches_or_fewer(quick):
+    check(quick)
+
+
+@pytest.mark.whole
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_every_call_on_every_architecture(architecture):
+    check(compiled([(name, architecture) for name in CALLS]))
+
+
+def test_a_debug_build_asserts_nothing_about_sums_that_wrap(quick):
+    assert not any(each.get("asserts") for launches in quick.values() for each in launches)
+
+
+@pytest.mark.parametrize("name", ["stochastic encode", "AdamW"])
+def test_elementwise_kernels_move_16_bytes_at_a_time_and_stay_in_registers(quick, name):
+    (kernel,) = quick[name, QUICK[name]]
+    moves = [x for x in kernel["instructions"] if x.startswith(("ld.global", "st.global"))]
+    assert moves == ["ld.global.v4.b32", "st.global.v4.b32"]
+    assert (kernel["shared"], kernel["spilled"]) == (0, 0)

@@ -127,10 +127,5 @@ def _step(plan: Step, tensors: list[Tensor], stream: Stream) -> None:
         gradients = gradients.to(torch.promote_types(weights.dtype, torch.float32))
     tensors = list(map(_moments.as_real, [weights, gradients, *state]))
     out = [tensors[0], *tensors[2:]]
-    op, call = STEP if plan.row_axes is None else STEP_IN_BLOCKS, Call(plan, tensors, stream)
-    in_core = _native.enabled and weights.is_cpu and op.fits_core(call)
-    if op.elementwise or (in_core and all(map(is_plain, tensors))):
-        TENSORS._run(op, call, out)
-    else:
-        for target, result in zip(out, op.portable(TENSORS, call)):
-            target.copy_(result)  # type: ignore[arg-type]
+    op = STEP if plan.row_axes is None else STEP_IN_BLOCKS
+    TENSORS._run(op, Call(plan, tensors, stream), out)

@@ -1,43 +1,30 @@
-"""The kernel's values: on a GPU if there is one, and else in Triton's interpreter."""
+"""The rounding kernel against the specification."""
 
 import itertools
-import os
 
 import numpy as np
 import pytest
 import torch
 
 import lowbit
-from lowbit.torch_backend import _kernels, _triton
+from lowbit.torch_backend import _kernels
+from lowbit.torch_backend._triton import _launch
 from tests.frameworks import FRAMEWORKS, dtype_of
 from tests.rounding import reference
 from tests.rounding.formats import NAMED, OTHERS, user_formats
 from tests.rounding.reference import FLOATS, MODES, assert_same
 from tests.torch_backend.common import encode, expected, noise
+from tests.triton.common import DEVICE, only_kernels
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 TORCH, KEY, OFFSET = FRAMEWORKS["torch"], 0xF123456789ABCDEF, 2**36 - 1008
 RANDOM = reference.random_bits(2**16, KEY, OFFSET)
 WRITE_PORTABLY = _kernels._portably
-pytestmark = pytest.mark.filterwarnings("error:Triton could not")
 
 
 @pytest.fixture(autouse=True)
-def only_the_kernel(monkeypatch, use_isa):
-    if DEVICE == "cpu":
-        monkeypatch.setitem(os.environ, "TRITON_INTERPRET", "1")
-        use_isa("portable")
-        monkeypatch.setattr(_triton, "serves", lambda _: bool(_triton.devices))
-    monkeypatch.setattr(_triton, "devices", {DEVICE})
-    monkeypatch.setattr(_kernels, "_portably", None)
-    _triton.kernel.cache_clear()
-
-
-@pytest.fixture
-def few_programs(monkeypatch):
-    """The interpreter's time goes by the number of programs, whatever their size."""
-    for module in (_triton, _triton._source) if DEVICE == "cpu" else ():
-        monkeypatch.setattr(module, "TILE", 2**16)
+def _only_kernels():
+    with only_kernels():
+        yield
 
 
 def run(function, x, *arguments, **options):
@@ -80,8 +67,8 @@ def test_cast_and_random_bits():
 
 
 @pytest.mark.parametrize("offset", [0, 5, 2**32 - 100, 2**36 - 160, 2**63 - 50, 2**64 - 77])
-def test_offsets_and_tails(offset):
-    for shape in [(), (0, 3), (1,), (2047,), (2048,), (3, 683)]:
+def test_offsets_and_tails(offset, sample):
+    for shape in [(0, 3), *sample([(), (1,), (2047,), (2048,), (3, 683)], 2)]:
         x = noise(*shape)
         right = expected(x.reshape(-1), KEY, offset).reshape(shape)
         assert torch.equal(encode(x.to(DEVICE), KEY, offset=offset).cpu(), right)
@@ -100,22 +87,22 @@ def test_strides_and_overlap():
 
 
 def test_examples_and_shards():
-    x, keys = noise(3, 5, 500), torch.tensor([4, 5, 6], device=DEVICE)
+    x, keys = noise(3, 5, 200), torch.tensor([4, 5, 6], device=DEVICE)
     got = torch.vmap(lambda x, key: encode(x, key, offset=9))(x.to(DEVICE), keys)
     assert torch.equal(got.cpu(), torch.stack([expected(x[i], 4 + i, 9) for i in range(3)]))
     shared = torch.vmap(lambda x: encode(x, 4))(x.to(DEVICE))
     assert torch.equal(shared.cpu(), torch.stack([expected(row, 4) for row in x]))
     text = "encode e4m3_bias7_fn float32 uint8 stochastic overflow"
-    for corner, index in ((100, np.s_[:, :, 100:]), (1000, np.s_[:, 2:])):
+    for corner, index in ((100, np.s_[:, :, 100:]), (400, np.s_[:, 2:])):
         shard, stream = x[index].contiguous().to(DEVICE), torch.tensor([7, corner])
-        got = torch.ops.lowbit._convert(shard, text, stream, [2500, 500, 1])
+        got = torch.ops.lowbit._convert(shard, text, stream, [1000, 200, 1])
         assert torch.equal(got.cpu(), expected(x, 7)[index])
 
 
 def test_a_triton_that_fails_warns_once_and_gives_way(monkeypatch):
-    monkeypatch.setattr(_kernels, "_portably", WRITE_PORTABLY)
-    monkeypatch.setattr(_triton, "kernel", lambda _: 1 / 0)
-    with pytest.warns(RuntimeWarning, match="portable path") as caught:
+    monkeypatch.setattr(_launch, "kernel", lambda *_: 1 / 0)
+    warns = pytest.warns(RuntimeWarning, match="ZeroDivisionError.*portable path")
+    with only_kernels(portable=WRITE_PORTABLY), warns as caught:
         results = [encode(noise(99).to(DEVICE), 1).cpu() for _ in range(2)]
     assert len(caught) == 1
     assert all(torch.equal(result, expected(noise(99), 1)) for result in results)

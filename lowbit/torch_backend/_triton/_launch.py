@@ -1,0 +1,127 @@
+"""Writes, compiles and launches a kernel from a Python function, its *body*.
+
+In ``launch(body, 8, 4, plan, (x, 100))`` the body is called once, as ``body(writer, plan, (a0,
+a1))``. Tensors and numbers, in tuples too, have become arguments of the kernel. All else is fixed
+in its source, so a call that differs there, or in a dtype, gets a kernel of its own.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import linecache
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any, Callable, Generic, NamedTuple, TypeVar
+
+import torch
+from torch import Tensor
+
+from lowbit.torch_backend._triton._writer import DType, Value, Writer
+
+Body = Callable[..., None]
+_T = TypeVar("_T")
+
+OPTIONS = {
+    "enable_fp_fusion": False,  # A product and a sum are rounded apart, as in the core.
+    "sanitize_overflow": False,  # The generator's sums wrap, which TRITON_DEBUG would stop at.
+}
+
+
+class Failure(Exception):
+    """Triton could not run a kernel, as on a GPU that is too old, or with no C compiler."""
+
+
+class Int64(int):
+    """An argument such as a key, of which no value gets a kernel of its own."""
+
+
+@dataclass(frozen=True)
+class Fixed(Generic[_T]):
+    """Keeps numbers in the source."""
+
+    value: _T
+
+
+class _Nonzero(Value):
+    """A float argument. Zeros are fixed in the source, so that a body may ask ``if number``."""
+
+    def __bool__(self) -> bool:
+        return True
+
+
+class _Slot(NamedTuple):
+    """Stands for an argument: a tensor by its dtype, and a number by its type."""
+
+    kind: torch.dtype | type
+
+
+def launch(body: Body, programs: int, warps: int, *arguments: object) -> None:
+    given: list[Any] = []
+    form = _form(arguments, given)
+    device = next(each.device for each in given if isinstance(each, Tensor))
+    try:
+        with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+            kernel(body, form)[(programs,)](*given, num_warps=warps, **OPTIONS)
+    except Exception as error:
+        raise Failure(f"{type(error).__name__}: {error}") from error
+
+
+def _form(x: Any, given: list[Any]) -> Hashable:
+    """`x` with a `_Slot` for each argument, which is added to `given`."""
+    if type(x) in (int, Int64) or (type(x) is float and x != 0):
+        given.append(int(x) if type(x) is Int64 else x)
+        return _Slot(type(x))
+    if isinstance(x, Tensor):
+        given.append(x.view(_INTEGERS[x.itemsize]))
+        return _Slot(x.dtype)
+    return _like(x, [_form(each, given) for each in x]) if isinstance(x, tuple) else x
+
+
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _like(x: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
+    return tuple.__new__(type(x), items)
+
+
+@functools.lru_cache(maxsize=1024)
+def kernel(body: Body, form: tuple[Hashable, ...]) -> Any:
+    text = source(body, form)
+    name = f"lowbit_kernel_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
+    path = f"{name}.py"  # Triton reads the source through `inspect`, which asks this cache.
+    linecache.cache[path] = (len(text), None, text.splitlines(keepends=True), path)
+    module: dict[str, Any] = {"__name__": name}
+    exec(compile(text, path, "exec"), module)
+    return module[_name(body)]
+
+
+def _name(body: Body) -> str:
+    """The kernel's, which profilers show."""
+    return f"lowbit_{body.__name__.strip('_')}"
+
+
+def source(body: Body, form: tuple[Hashable, ...]) -> str:
+    writer = Writer()
+    parameters: list[str] = []
+    unspecialized: list[str] = []
+
+    def variables(x: Any) -> Any:
+        if not isinstance(x, _Slot):
+            return _like(x, list(map(variables, x))) if isinstance(x, tuple) else x
+        name = f"a{len(parameters)}"
+        parameters.append(f"{name}: tl.int64" if x.kind is Int64 else name)
+        if x.kind is Int64:
+            unspecialized.append(name)
+        if isinstance(x.kind, torch.dtype):
+            return Value(writer, name, (), DType(str(x.kind).removeprefix("torch.")))
+        return (_Nonzero if x.kind is float else Value)(writer, name, (), None)
+
+    body(writer, *variables(form))
+    head = (
+        "import triton\nimport triton.language as tl\n\n\n"
+        f"@triton.jit(do_not_specialize={unspecialized})\n"
+        f"def {_name(body)}({', '.join(parameters)}):"
+    )
+    return "\n    ".join([head, *writer.lines]) + "\n"
