@@ -100,7 +100,7 @@ def main():
         "build": lambda: build(wheels),
         "Triton kernels": lambda: python(*PYTEST, "tests/triton", cwd=COPY),
         "tests marked gpu": lambda: python(*PYTEST, "-m", "gpu", *files_with_gpu_tests(), cwd=COPY),
-        "benchmarks": lambda: python("-m", "benchmarks", "gpu", cwd=COPY),
+        "benchmarks": lambda: python("-m", "benchmarks.gpu", *["--rehearse"] * rehearse, cwd=COPY),
     }
     summary, failed = [], []
     for name, step in steps.items():  # Time on a GPU is dear, so a failed test stops nothing.
