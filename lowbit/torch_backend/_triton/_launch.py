@@ -8,12 +8,13 @@ in its source, so a call that differs there, or in a dtype, gets a kernel of its
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import hashlib
 import linecache
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Callable, Generic, NamedTuple, TypeVar
+from typing import Any, Callable, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -51,10 +52,11 @@ class _Nonzero(Value):
         return True
 
 
-class _Slot(NamedTuple):
-    """Stands for an argument: a tensor by its dtype, and a number by its type."""
+class _Slot(enum.Enum):
+    """Stands for a number that is an argument. A tensor's dtype stands for it."""
 
-    kind: torch.dtype | type
+    INT, INT64, FLOAT = range(3)
+    __hash__ = object.__hash__  # Far faster than an enum's own.
 
 
 def launch(body: Body, programs: int, warps: int, *arguments: object) -> None:
@@ -68,22 +70,26 @@ def launch(body: Body, programs: int, warps: int, *arguments: object) -> None:
         raise Failure(f"{type(error).__name__}: {error}") from error
 
 
-def _form(x: Any, given: list[Any]) -> Hashable:
-    """`x` with a `_Slot` for each argument, which is added to `given`."""
-    if type(x) in (int, Int64) or (type(x) is float and x != 0):
-        given.append(int(x) if type(x) is Int64 else x)
-        return _Slot(type(x))
-    if isinstance(x, Tensor):
-        given.append(x.view(_INTEGERS[x.itemsize]))
-        return _Slot(x.dtype)
-    return _like(x, [_form(each, given) for each in x]) if isinstance(x, tuple) else x
+def _form(items: tuple[Any, ...], given: list[Any]) -> tuple[Hashable, ...]:
+    """`items` with a stand-in for each argument, which is added to `given`."""
+    form: list[Hashable] = []
+    for x in items:
+        kind = type(x)
+        if kind in _SLOTS and (x or kind is not float):
+            given.append(int(x) if kind is Int64 else x)
+            form.append(_SLOTS[kind])
+        elif issubclass(kind, tuple):
+            form.append(_form(x, given) if x else x)
+        elif issubclass(kind, Tensor):
+            given.append(x.view(_INTEGERS[x.itemsize]))
+            form.append(x.dtype)
+        else:
+            form.append(x)
+    return tuple.__new__(type(items), form)
 
 
+_SLOTS = {int: _Slot.INT, Int64: _Slot.INT64, float: _Slot.FLOAT}
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
-
-
-def _like(x: tuple[Any, ...], items: list[Any]) -> tuple[Any, ...]:
-    return tuple.__new__(type(x), items)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -108,15 +114,17 @@ def source(body: Body, form: tuple[Hashable, ...]) -> str:
     unspecialized: list[str] = []
 
     def variables(x: Any) -> Any:
-        if not isinstance(x, _Slot):
-            return _like(x, list(map(variables, x))) if isinstance(x, tuple) else x
+        if isinstance(x, tuple):
+            return tuple.__new__(type(x), map(variables, x))
+        if not isinstance(x, (_Slot, torch.dtype)):
+            return x
         name = f"a{len(parameters)}"
-        parameters.append(f"{name}: tl.int64" if x.kind is Int64 else name)
-        if x.kind is Int64:
+        parameters.append(f"{name}: tl.int64" if x is _Slot.INT64 else name)
+        if x is _Slot.INT64:
             unspecialized.append(name)
-        if isinstance(x.kind, torch.dtype):
-            return Value(writer, name, (), DType(str(x.kind).removeprefix("torch.")))
-        return (_Nonzero if x.kind is float else Value)(writer, name, (), None)
+        if isinstance(x, torch.dtype):
+            return Value(writer, name, (), DType(str(x).removeprefix("torch.")))
+        return (_Nonzero if x is _Slot.FLOAT else Value)(writer, name, (), None)
 
     body(writer, *variables(form))
     head = (

@@ -9,6 +9,7 @@ The tuples here are built of tensors and ints for `launch`, and reach a body wit
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -38,7 +39,8 @@ class Walk(NamedTuple):
     steps: tuple[Argument, ...]
 
     @staticmethod
-    def over(shape: Sequence[int], strides: Sequence[int]) -> Walk:
+    @functools.lru_cache(maxsize=4096)
+    def over(shape: Shape, strides: Shape) -> Walk:
         sizes: list[int] = []
         steps: list[int] = []
         for size, stride in zip(shape[::-1], strides[::-1]):
