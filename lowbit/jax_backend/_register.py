@@ -184,6 +184,9 @@ class _Operator(Generic[Plan]):
         )
 
         def compute(*arrays: jax.Array) -> Sequence[object]:
+            if not (cpu or self.op.elementwise or self.op.loss(settings.plan) is None):
+                # Else XLA shares the work on x and on x.T, and transposes many int32 temporaries.
+                arrays = (jax.lax.optimization_barrier(arrays[0]), *arrays[1:])
             call = self._call(settings, arrays, shards)
             if not in_core:
                 return self.op.portable(self.backend, call)

@@ -34,9 +34,7 @@ class Factors(NamedTuple):
 
 def factors(backend: Backend, a: Operand, b: Operand, dtype: DType) -> Factors:
     """Those of ``a @ b.T``, with sums in `dtype`."""
-    xp = backend.xp
-    both_packed = isinstance(a, QTensor) and isinstance(b, QTensor)
-    if both_packed and dtype == xp.float32 and _suit_fp8_units(backend, a, b):
+    if isinstance(a, QTensor) and isinstance(b, QTensor) and _suit_units(backend, a, b, dtype):
         b_scale = b.scales if b.scheme.block is None else transposed(backend, b.scales)
         return Factors(_fp8(backend, a), transposed(backend, _fp8(backend, b)), a.scales, b_scale)
     return Factors(_wide(backend, a, dtype), transposed(backend, _wide(backend, b, dtype)))
@@ -46,12 +44,13 @@ def transposed(backend: Backend, matrix: Array) -> Array:
     return backend.xp.permute_dims(matrix, (1, 0))
 
 
-def _suit_fp8_units(backend: Backend, a: QTensor[Array], b: QTensor[Array]) -> bool:
+def _suit_units(backend: Backend, a: QTensor[Array], b: QTensor[Array], dtype: DType) -> bool:
     for scheme in (a.scheme, b.scheme):
         is_plain_fp8 = scheme.element._spec in _DTYPES and scheme._has_float32_scales
         if not is_plain_fp8 or scheme.block not in (None, (1, None)):
             return False
-    if a.scheme.element._spec == b.scheme.element._spec == E5M2._spec:
+    both_e5m2 = a.scheme.element._spec == b.scheme.element._spec == E5M2._spec
+    if both_e5m2 or dtype != backend.xp.float32:
         return False
     # The sizes come last, since a compiler would make a program for each answer.
     return (

@@ -255,10 +255,10 @@ class _Operator(Generic[Plan]):
         for x in call.arrays:
             _kernels.check_storage("the input", x)  # type: ignore[arg-type]
         if call.stream is not None:
-            x: Tensor = call.arrays[0]  # type: ignore[assignment]
-            if call.stream.origin.is_cpu and _keys.is_captured(x):  # As from a saved program.
+            first: Tensor = call.arrays[0]  # type: ignore[assignment]
+            if call.stream.origin.is_cpu and _keys.is_captured(first):  # As from a saved program.
                 raise RuntimeError(_keys.ON_THE_HOST)
-            call.stream = _keys.for_kernels(call.stream, x.shape[: call.examples])
+            call.stream = _keys.for_kernels(call.stream, first.shape[: call.examples])
         return call
 
     def _as_list(self, returned: Any) -> list[Tensor]:
