@@ -365,6 +365,7 @@ HEALTHY = {
     "dequantize to float32": predicted(
         lambda x: lowbit.quantize(x, "mxfp8").dequantize(torch.float32) * 9, [3e4] * 32
     ),
+    "a running maximum from -1e38": single(lambda x: (-1e38 - x).exp() + x.exp(), [1, 2]),
     "a mask in a bias": real(masked_bias, [1, 2]),
     "a mask in a sum": real(lambda x: x.cumsum(0).softmax(0), [1, 2, -INF]),
     "checked": real(lambda x: x * (not lowbit.detect_overflow(x * x)), [300]),

@@ -296,7 +296,8 @@ def _lost_by_counts(op: Operation) -> float:
         tiny = first.absmin and last.absmin and first.absmin * last.absmin < op.fmt.min_normal
         return op.result.size if tiny else 0
     if op.family is F.EXP and op.result.zero == op.result.size:
-        return 0 if first.zero or is_mask(first.absmax, op.fmt) else op.result.size
+        masked = is_mask(first.absmax, op.fmt) or is_sentinel(first.absmax)
+        return 0 if first.zero or masked else op.result.size
     if op.family not in PRODUCTS or not all(each.absmin for each in op.operands):
         return 0
     least = first.absmin

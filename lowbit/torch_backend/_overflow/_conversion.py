@@ -14,7 +14,7 @@ import inspect
 import operator
 import random
 import weakref
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 from types import FunctionType
 from typing import Any, Callable
@@ -116,7 +116,7 @@ class Conversion:
         for value in values:
             if id(value) not in self._noted:
                 self._noted[id(value)] = value
-                if isinstance(value, CONTAINERS) and not value:  # Each module has a dozen.
+                if isinstance(value, CONTAINERS) and not value:
                     self._empty.append(value)
                 elif (undo := _saved(value)) is not None:
                     self._undo.append(undo)
@@ -130,7 +130,11 @@ class Conversion:
                 "drift can't convert a lazy module before it has weights: call it once"
             )
         with unobserved():
-            self._note(reachable(map(vars, modules)))
+            self._note(map(vars, modules))
+            parts = [x for each in modules for x in vars(each).values()]
+            # Each module has a dozen empty tables of hooks, which are not worth a search.
+            self._empty += [x for x in parts if type(x) is OrderedDict and not x]
+            self._note(reachable(x for x in parts if type(x) is not OrderedDict or x))
             for kind in set(map(type, modules)):
                 self._take_caches_of(kind)
             kept = {

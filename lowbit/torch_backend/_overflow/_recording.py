@@ -275,7 +275,7 @@ def paired(narrow: Recorder, wide: Recorder, fmt: Format) -> list[Step]:
             gap = gaps.compare(reference, entry.sample, fmt, entry.size)
         if gap is not None and truth is None and entry.inputs:
             gap = _after_cast(gap, steps[entry.inputs[0]].gap)
-        if gap is not None and entry.overflowed and np.isfinite(reference).all():
+        if gap and entry.overflowed and reference is not None and np.isfinite(reference).all():
             gap = gap._replace(broken=True)
         steps.append(Step(entry.site, entry.inputs, gap, entry.converted))
     return steps

@@ -185,8 +185,8 @@ class Watcher(_internals.TorchDispatchMode):
 
     def _stepped(self, weight: Tensor, state: dict[str, object], before: Measure) -> None:
         assert weight.grad is not None
+        gradient, weight = self.judged_as(_training.local(weight.grad)), _training.local(weight)
         self.ledger.operations += 1
-        weight, gradient = _training.local(weight), self.judged_as(_training.local(weight.grad))
         call = Invocation(_STEP, (weight, gradient), {}, None)
         self.judge.examine_step(call, self._rewritten(call, weight), before)
         self._saw(Invocation(_STEP, (weight, gradient), {}, None), weight, 0)
