@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch import nn
 
-from lowbit import watch
+from lowbit import drift, watch
 from lowbit.torch_backend import keep_in_fp32, repair
 from tests.overflow import architectures
 
@@ -120,6 +120,18 @@ def test_huge_attention_scores(attention, gain, rtol):
     assert rtol < 0.05 or "" not in names
     other = torch.cat([tokens[:, :8], tokens[:, :8]], 1)
     assert torch.equal(model(other).logits[:, :8], model(tokens).logits[:, :8])
+
+
+@torch.no_grad()
+def test_a_large_cache_does_not_hide_wrong_logits():
+    model = architectures.scale(architectures.build("llama", "eager"), 100, ["q_proj", "k_proj"])
+    wide = copy.deepcopy(architectures.scale(model, 30, ["v_proj"]).bfloat16()).float()
+    tokens = torch.randint(64, (2, 64), generator=torch.Generator().manual_seed(0))
+    report = drift(wide, "bf16")(tokens)[1]
+    assert report.error < 0.05 < error_of(model(tokens).logits, wide(tokens).logits)
+    assert "the result's 'logits' is" in str(report)
+    repair(model, lambda: model(tokens))
+    assert error_of(model(tokens).logits, wide(tokens).logits) <= 0.05
 
 
 def test_a_compiled_model_has_the_names_of_its_reports():

@@ -57,13 +57,23 @@ def test_a_scaler_finds_its_scale_in_a_prediction(scale):
     assert (report.first, report.unsure) == (None, [])
 
 
-def test_a_write_to_what_the_wide_run_has_spoilt_too():
-    def fn(x):
-        y = x.float().log() * 1
-        y.sum().item()
-        return y.add_(x)
-
-    assert watch(fn, fits=FP16)(torch.tensor([0.0, 1.0]))[1].first.op == "log"
+@pytest.mark.parametrize("scale", [2.0**15, 2.0**20])
+def test_a_prediction_of_gradients_that_accumulate_while_the_scaler_probes(scale):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(4, 4), nn.LayerNorm(4), nn.Linear(4, 4))
+    optimizer, scaler = optim.SGD(model.parameters(), 1e-3), torch.amp.GradScaler("cpu", scale)
+    with watching(model, FP16, optimizer=optimizer, scaler=scaler) as report:
+        for _ in range(2):
+            for _ in range(3):
+                with torch.autocast("cpu", torch.float16):
+                    loss = model(torch.randn(3, 4)).float().sum()
+                scaler.scale(loss).backward()
+            scaler.unscale_(optimizer)
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            scaler.step(optimizer)
+            scaler.update()
+            optimizer.zero_grad()
+    assert (report.first, report.events[0].kind) == (None, "overflow")
 
 
 def test_a_closure_that_runs_many_times_is_one_step():

@@ -229,7 +229,7 @@ class Predictor(Watcher):
                 if x.dtype is not shadow.source:
                     return x
             return self._admitted(x, call)
-        if self.judge.taints.live and self.judge.taints.is_spoilt(values):
+        if self.judge.taints.live and self.judge.taints.is_spoilt(values) and self._can_heal(x):
             self._heal(x, values)
             return x
         # Autograd casts a gradient to the dtype of the result whose gradient it is.
@@ -263,6 +263,10 @@ class Predictor(Watcher):
             self._read_before.add(storage)
             self._shadows.drop(everything)
         return found
+
+    def _can_heal(self, x: Tensor) -> bool:
+        """Under autocast a scaler's probe is inf in the wide run too, and must keep its excuse."""
+        return not (self.judge.training.is_probing and is_float(x) and measure(x).bad)
 
     def _heal(self, x: Tensor, values: Tensor) -> None:
         self.judge.condemn(values)
@@ -336,7 +340,7 @@ class Predictor(Watcher):
         for x, values in zip(call.results(returned), twin.results(shadowed)):
             if not isinstance(x, Tensor) or not isinstance(values, Tensor) or not can_shadow(x):
                 continue
-            if spoilt:
+            if spoilt and self._can_heal(x):
                 self._heal(x, values)
             elif x.shape != values.shape:  # The values decide it, as those of a mask do.
                 self.judge.condemn(values)

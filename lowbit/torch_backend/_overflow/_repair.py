@@ -20,6 +20,7 @@ from torch import nn
 from lowbit._arguments import as_float, kind_of
 from lowbit.formats import BF16, FP16
 from lowbit.overflow import _text
+from lowbit.overflow._drifting import results
 from lowbit.overflow._drifting.analysis import DriftRow
 from lowbit.overflow._drifting.report import DriftReport
 from lowbit.overflow._watching import wording
@@ -48,8 +49,9 @@ def repair(model: nn.Module, run: Callable[[], object], *, rtol: float | None = 
         run: Calls the model on inputs like the real ones, the same each time, and returns its
             outputs. It should change no weights. What it does to gradients, running statistics and
             the random state is undone.
-        rtol: The relative L2 error that counts as agreement. With None, or if `run` returns no
-            floats, it is enough that nothing is harmful.
+        rtol: The relative L2 error that counts as agreement, for the result and for each of its
+            fields, such as the logits beside a cache. With None, or if `run` returns no floats, it
+            is enough that nothing is harmful.
 
     Raises:
         RuntimeError: If float32 does not cure the trouble. The model is then as it was before.
@@ -185,7 +187,10 @@ class _Search:
                 "that, or pass rtol=None"
             ) from self._reference.error
         report = trial.run.against(self._reference.mode, self._reference.numbers, self._fmt)
-        return None if report.error <= self._rtol else report
+        if not report.error <= self._rtol:
+            return report
+        fields = results.by_field(self._reference.numbers, trial.run.numbers, self._fmt)
+        return None if results.worst_field(fields)[1] <= self._rtol else report
 
     def _refine(self, before: _Trial, report: DriftReport) -> _Trial:
         """A trial that also keeps what the worst rows ask for."""

@@ -141,6 +141,8 @@ class Training:
             self._count()
         for origin in self._probes:
             origin.suspect = False
+            if origin.excuse is not None:  # Clipping may have hidden it, after the scaler saw it.
+                origin.hidden_by = ""
         if self._probes:
             self._taints.forget_probes()
         self._probes.clear()
