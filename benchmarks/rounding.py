@@ -129,7 +129,7 @@ COMPARISONS = [  # Ours, theirs, and the least ratio of their speeds that we aim
     ("lowbit round_to", "pychop round_to", ""),
     ("lowbit cast", "ml_dtypes cast", ""),
     ("lowbit stochastic, jit", "JAX astype, jit", 2),
-    ("lowbit, 16 elements", "torch, 16 elements", 0.25),
+    ("lowbit, 16 elements", "torch, 16 elements", 0.5),
     ("lowbit stochastic, 16 elements", "torch, 16 elements", ""),
     ("two threads", "one thread", 1.7),
 ]

@@ -1,4 +1,5 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 def supported_instruction_sets() -> list[str]: ...
 def instruction_set() -> str: ...
@@ -32,6 +33,14 @@ class Conversion:
         threads: Threads,
         /,
     ) -> None: ...
+    def of_arrays(
+        self,
+        size: Callable[[Any], int],
+        address: Callable[[Any], int],
+        empty_like: Callable[[Any], Any],
+        threads: Callable[[], Threads],
+        /,
+    ) -> Callable[[Any, int, int], Any]: ...
     def run_contiguous(
         self,
         elements: int,

@@ -32,6 +32,8 @@ class Host(NamedTuple):
     broadcast: Callable[[Any, tuple[int, ...]], Any]
     empty: Callable[[Any, Sequence[int], str], Any]
     """A new array beside this one, of this shape and dtype."""
+    empty_like: Callable[[str], Callable[[Any], Any]]
+    """What makes a new contiguous array of this dtype, with the shape of a given one."""
     wants_gradient: Callable[[Any], bool]
     is_observed: Callable[[], bool]
     """Whether anything traces, transforms or records the operators that are called now."""

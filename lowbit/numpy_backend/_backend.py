@@ -89,6 +89,7 @@ HOST = _native.Host(
     contiguous=functools.partial(np.asarray, order="C"),
     broadcast=np.broadcast_to,
     empty=lambda x, shape, name: np.empty(shape, NUMPY.dtype(name)),
+    empty_like=lambda name: functools.partial(np.empty_like, dtype=NUMPY.dtype(name), order="C"),
     wants_gradient=lambda x: False,
     is_observed=lambda: False,
     is_ready=lambda x: type(x) is np.ndarray and x.flags.c_contiguous and x.dtype.isnative,

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+from typing import Any, Callable
+
 from lowbit import _native
 from lowbit._arguments import as_int
 from lowbit._conversion import FLOAT_DTYPES, Conversion, code_dtype
@@ -11,9 +14,14 @@ from lowbit._typing import ArrayT, Key, Offset
 from lowbit.backend import Backend
 from lowbit.formats import _BY_NAME, _DTYPE_NAMES, E3M4, E4M3, E5M2, Format, FormatLike, _name_of
 from lowbit.rounding import _checks
-from lowbit.rounding._ops import CONVERT, in_one_run
+from lowbit.rounding._ops import CONVERT
 
 _FP8_BY_MANTISSA = {1: Format(6, 1), 2: E5M2, 3: E4M3, 4: E3M4, 5: Format(2, 5)}
+
+# The checks take longer than a small array's work. So arguments that have passed them lead straight
+# to a function of the array, a key and an offset, and to whether it reads those two.
+_ShortWay = tuple[Callable[[Any, int, int], Any], bool]
+_SHORT_WAYS: dict[object, _ShortWay] = {}
 
 
 def encode(
@@ -49,11 +57,7 @@ def encode(
     >>> encode(x, "e4m3", rounding="up", saturate=True).tobytes().hex(" ")
     '38 39 7e 7e'
     """
-    backend = find_backend("x", x)
-    fmt = _checks.narrow_format("fmt", fmt)
-    source = _checks.float_dtype(backend, "x", x)
-    conversion = Conversion("encode", fmt, source, code_dtype(fmt), rounding, saturate)
-    return _run(backend, conversion, x, key, offset, out)
+    return _run(_encode, "x", x, fmt, rounding, saturate, key, offset, out)
 
 
 def decode(
@@ -73,18 +77,11 @@ def decode(
     >>> decode(np.array([0x01, 0x38, 0xFE, 0x7F], np.uint8), "e4m3").tolist()
     [0.001953125, 1.0, -448.0, nan]
     """
-    backend = find_backend("codes", codes)
-    fmt = _checks.narrow_format("fmt", fmt)
-    source = _checks.codes_dtype(backend, "codes", codes, fmt)
-    if dtype is not None:
-        result = result_dtype(backend, dtype)
-        if result not in FLOAT_DTYPES:
-            raise TypeError(f"dtype must be bfloat16, float16, float32 or float64, got {result}")
-    elif backend.mutable and out is not None and backend.owns(out):
-        result = _checks.float_dtype(backend, "out", out)
-    else:
-        result = "float32"
-    return _run(backend, Conversion("decode", fmt, source, result), codes, None, 0, out)
+    if dtype is None and out is not None:
+        backend = find_backend("codes", codes)
+        if backend.mutable and backend.owns(out):
+            dtype = _checks.float_dtype(backend, "out", out)
+    return _run(_decode, "codes", codes, fmt, dtype, None, None, 0, out)
 
 
 def cast(
@@ -106,17 +103,7 @@ def cast(
     >>> cast(torch.tensor([0.3, 1e6]), torch.float8_e5m2, saturate=True).tolist()
     [0.3125, 57344.0]
     """
-    backend = find_backend("x", x)
-    fmt = _checks.narrow_format("dtype", dtype)
-    source = _checks.float_dtype(backend, "x", x)
-    result = _DTYPE_NAMES.get(fmt._spec)
-    if result is None or backend.dtype(result) is None:
-        raise TypeError(
-            f"dtype is {fmt.name}, for which {backend.name} has no dtype with one value in each "
-            "element: use encode for its codes, or round_to for its values"
-        )
-    conversion = Conversion("encode", fmt, source, result, rounding, saturate)
-    return _run(backend, conversion, x, key, offset, out)
+    return _run(_cast, "x", x, dtype, rounding, saturate, key, offset, out)
 
 
 def round_to(
@@ -140,11 +127,7 @@ def round_to(
     >>> print(f"{round_to(x, 'e4m3', rounding='stochastic', key=0).mean():.3f}")
     1.010
     """
-    backend = find_backend("x", x)
-    fmt = _checks.narrow_format("fmt", fmt)
-    source = _checks.float_dtype(backend, "x", x)
-    conversion = Conversion("round_to", fmt, source, source, rounding, saturate)
-    return _run(backend, conversion, x, key, offset, None)
+    return _run(_round_to, "x", x, fmt, rounding, saturate, key, offset, None)
 
 
 def random_bits(x: ArrayT, *, key: Key, offset: Offset = 0) -> ArrayT:
@@ -160,7 +143,7 @@ def random_bits(x: ArrayT, *, key: Key, offset: Offset = 0) -> ArrayT:
     """
     backend = find_backend("x", x)
     conversion = Conversion("random_bits", E4M3, "any", "int32", "stochastic")
-    return _run(backend, conversion, x, key, offset, None)
+    return backend._run(CONVERT, Call(conversion, [x], backend._stream(key, offset, x)))[0]
 
 
 def round_to_fp8_represented_as_int8(
@@ -176,10 +159,7 @@ def round_to_fp8_represented_as_int8(
     >>> round_to_fp8_represented_as_int8(t, 3)
     tensor([ 56, 254], dtype=torch.uint8)
     """
-    backend = find_backend("t", t)
-    source = _checks.float_dtype(backend, "t", t)
-    conversion = Conversion("encode", _fp8_format(n_mantissa), source, "uint8", "stochastic")
-    return _run(backend, conversion, t, key, 0, out)
+    return _run(_encode, "t", t, _fp8_format(n_mantissa), "stochastic", False, key, 0, out)
 
 
 def undo_int8_fp8(fp8_tensor: ArrayT, n_mantissa: int, out: ArrayT | None = None) -> ArrayT:
@@ -191,11 +171,8 @@ def undo_int8_fp8(fp8_tensor: ArrayT, n_mantissa: int, out: ArrayT | None = None
     >>> undo_int8_fp8(torch.tensor([56, 254], dtype=torch.uint8), 3)
     tensor([   1., -448.], dtype=torch.bfloat16)
     """
-    backend = find_backend("fp8_tensor", fp8_tensor)
     fmt = _fp8_format(n_mantissa)
-    source = _checks.codes_dtype(backend, "fp8_tensor", fp8_tensor, fmt)
-    conversion = Conversion("decode", fmt, source, result_dtype(backend, "bfloat16"))
-    return _run(backend, conversion, fp8_tensor, None, 0, out)
+    return _run(_decode, "fp8_tensor", fp8_tensor, fmt, "bfloat16", None, None, 0, out)
 
 
 def _fp8_format(n_mantissa: int) -> Format:
@@ -218,21 +195,94 @@ def result_dtype(backend: Backend, dtype: FormatLike) -> str:
     return name
 
 
+# Each of these checks one function's arguments. Of its array they see only the name and the dtype.
+
+
+def _encode(
+    backend: Backend, name: str, source: str, fmt: FormatLike, rounding: str, saturate: bool
+) -> Conversion:
+    fmt = _checks.narrow_format("fmt", fmt)
+    _checks.floats(name, source)
+    _checks.mode(rounding, saturate)
+    return Conversion("encode", fmt, source, code_dtype(fmt), rounding, saturate)
+
+
+def _cast(
+    backend: Backend, name: str, source: str, dtype: FormatLike, rounding: str, saturate: bool
+) -> Conversion:
+    fmt = _checks.narrow_format("dtype", dtype)
+    _encode(backend, name, source, fmt, rounding, saturate)
+    result = _DTYPE_NAMES.get(fmt._spec)
+    if result is None or backend.dtype(result) is None:
+        raise TypeError(
+            f"dtype is {fmt.name}, for which {backend.name} has no dtype with one value in each "
+            "element: use encode for its codes, or round_to for its values"
+        )
+    return Conversion("encode", fmt, source, result, rounding, saturate)
+
+
+def _round_to(
+    backend: Backend, name: str, source: str, fmt: FormatLike, rounding: str, saturate: bool
+) -> Conversion:
+    fmt = _encode(backend, name, source, fmt, rounding, saturate).fmt
+    return Conversion("round_to", fmt, source, source, rounding, saturate)
+
+
+def _decode(
+    backend: Backend, name: str, source: str, fmt: FormatLike, dtype: FormatLike | None, _: None
+) -> Conversion:
+    fmt = _checks.narrow_format("fmt", fmt)
+    _checks.codes(name, source, fmt)
+    result = "float32" if dtype is None else result_dtype(backend, dtype)
+    if result not in FLOAT_DTYPES:
+        raise TypeError(f"dtype must be bfloat16, float16, float32 or float64, got {result}")
+    return Conversion("decode", fmt, source, result)
+
+
 def _run(
-    backend: Backend,
-    conversion: Conversion,
+    check: Callable[..., Conversion],
+    name: str,
     x: ArrayT,
+    fmt: FormatLike,
+    option: object,
+    saturate: bool | None,
     key: Key,
     offset: Offset,
     out: ArrayT | None,
 ) -> ArrayT:
-    _checks.mode(conversion.rounding, conversion.saturate)
+    """`option` is the rounding, or the dtype to decode to. A tuple would slow a small call."""
+    backend = find_backend(name, x)
+    host, stream = backend._memory, None
+    if out is None and host is not None and not host.is_observed() and host.is_ready(x):
+        arguments = check, x.dtype, fmt, option, saturate, type(saturate)  # For 1 equals True.
+        try:
+            convert, draws = _SHORT_WAYS[arguments]
+        except (KeyError, TypeError):  # They are new, or have no hash.
+            convert = None
+        if convert is None:
+            conversion = check(backend, name, backend.dtype_name(x), fmt, option, saturate)
+            convert, draws = _short_way(host, arguments, conversion)
+        if _native.enabled:
+            if not draws:
+                return convert(x, 0, 0)
+            if type(key) is int and type(offset) is int and 0 <= key | offset < 2**64:
+                return convert(x, key, offset)
+            stream = backend._stream(key, offset, x)
+            if type(stream.origin) is tuple:
+                return convert(x, *stream.origin)
+    conversion = check(backend, name, backend.dtype_name(x), fmt, option, saturate)
     if out is not None:
         _checks.out(backend, out, x, conversion.result)
-    stream = backend._stream(key, offset, x) if conversion.reads_stream() else None
-    host = backend._memory
-    if host is not None and out is None and not host.is_observed() and host.is_ready(x):
-        result = host.empty(x, x.shape, conversion.result)  # The short way, for small arrays.
-        if _native.enabled and in_one_run(host, conversion, x, stream, result, True):
-            return result
+    if stream is None and conversion.reads_stream():
+        stream = backend._stream(key, offset, x)
     return backend._run(CONVERT, Call(conversion, [x], stream), None if out is None else [out])[0]
+
+
+def _short_way(host: _native.Host, arguments: object, conversion: Conversion) -> _ShortWay:
+    steps = host.size, host.address, host.empty_like(conversion.result), host.threads
+    way = _native.compiled(conversion).of_arrays(*steps), conversion.reads_stream()
+    if len(_SHORT_WAYS) >= 1024:
+        _SHORT_WAYS.clear()
+    with contextlib.suppress(TypeError):
+        _SHORT_WAYS[arguments] = way
+    return way

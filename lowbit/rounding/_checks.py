@@ -20,7 +20,10 @@ def narrow_format(argument: str, fmt: FormatLike) -> Format:
 
 
 def float_dtype(backend: Backend, argument: str, x: Array) -> str:
-    name = backend.dtype_name(x)
+    return floats(argument, backend.dtype_name(x))
+
+
+def floats(argument: str, name: str) -> str:
     if name not in FLOAT_DTYPES:
         raise TypeError(
             f"{argument} must be bfloat16, float16, float32 or float64, got {name}: convert it to "
@@ -29,14 +32,12 @@ def float_dtype(backend: Backend, argument: str, x: Array) -> str:
     return name
 
 
-def codes_dtype(backend: Backend, argument: str, codes: Array, fmt: Format) -> str:
-    name = backend.dtype_name(codes)
+def codes(argument: str, name: str, fmt: Format) -> None:
     if name != code_dtype(fmt):
         raise TypeError(
             f"{argument} must be {code_dtype(fmt)} for {fmt.name}, got {name}: pass what encoding "
             f"gave, or view its bits as {code_dtype(fmt)}"
         )
-    return name
 
 
 def mode(rounding: object, saturate: object) -> None:

@@ -11,7 +11,6 @@ from lowbit import _native
 from lowbit._conversion import Conversion, Regrouping
 from lowbit._native import Host
 from lowbit._op import Call, Launch, Loss, Op, Result, Split
-from lowbit._stream import Stream
 from lowbit._typing import Array
 from lowbit.backend import Backend
 from lowbit.rounding import _fields, _generator, _recode
@@ -73,12 +72,15 @@ class _Convert(Op[Conversion]):
 
     def core(self, host: Host, call: Call[Conversion], out: Sequence[Array], is_new: bool) -> None:
         x, result, stream = call.arrays[0], out[0], call.stream
+        kernel, source, target = _native.compiled(call.plan), host.address(x), host.address(result)
+        origin = (0, 0) if stream is None else None if stream.strides else stream.origin
         contiguous = host.is_contiguous(x) and (is_new or host.is_contiguous(result))
-        if contiguous and in_one_run(host, call.plan, x, stream, result, is_new):
+        if contiguous and type(origin) is tuple:
+            key, offset = origin
+            kernel.run_contiguous(host.size(x), source, target, is_new, key, offset, host.threads())
             return
-        source, target = host.address(x), host.address(result)
         pairs = None if stream is None else stream.pairs()
-        _native.compiled(call.plan).run(
+        kernel.run(
             x.shape, source, host.strides(x), target, host.strides(result), host.strides_in_bytes,
             is_new, _native.address_of(pairs), () if stream is None else x.shape[: call.examples],
             () if stream is None else stream.strides, host.threads(),
@@ -88,20 +90,6 @@ class _Convert(Op[Conversion]):
         origin = np.zeros(4, np.uint32) if call.stream is None else call.stream.origin
         fields = np.array(_native.fields(call.plan), np.int32)
         return launch(self.results(backend, call), call.arrays[0], origin, conversion=fields)
-
-
-def in_one_run(
-    host: Host, plan: Conversion, x: Array, stream: Stream | None, out: Array, is_new: bool
-) -> bool:
-    """Converts a contiguous array into another, unless its stream is not one known run."""
-    origin = (0, 0) if stream is None else None if stream.strides else stream.origin
-    if type(origin) is not tuple:
-        return False
-    _native.compiled(plan).run_contiguous(
-        host.size(x), host.address(x), host.address(out), is_new, origin[0], origin[1],
-        host.threads(),
-    )  # fmt: skip
-    return True
 
 
 class _Regroup(Op[Regrouping]):

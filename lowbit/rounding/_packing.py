@@ -60,7 +60,7 @@ def _checked(argument: str, array: Array, fmt: FormatLike) -> tuple[Backend, For
     fmt = _as_format(fmt, "fmt")
     if fmt.bits > 8:
         raise ValueError(f"fmt must have at most 8 bits, got {fmt.name}, which needs no packing")
-    _checks.codes_dtype(backend, argument, array, fmt)
+    _checks.codes(argument, backend.dtype_name(array), fmt)
     if array.ndim == 0:
         raise ValueError(f"{argument} must have a last axis, got shape (): reshape it to (1,)")
     return backend, fmt, array.shape[-1]

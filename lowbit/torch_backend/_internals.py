@@ -15,6 +15,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, Callable, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 
 from lowbit._interrupts import held
 
@@ -169,7 +170,7 @@ def _reader(path: str) -> Callable[[object], Any]:
 
 def forward_mode_is_on() -> bool:
     try:
-        return torch.autograd.forward_ad._current_level >= 0
+        return forward_ad._current_level >= 0
     except AttributeError as error:
         raise MissingInternal("torch.autograd.forward_ad:_current_level") from error
 

@@ -61,6 +61,9 @@ HOST = _native.Host(
     contiguous=Tensor.contiguous,
     broadcast=Tensor.expand,
     empty=lambda x, shape, name: x.new_empty(size=shape, dtype=_DTYPES[name]),  # Faster by name.
+    empty_like=lambda name: functools.partial(
+        torch.empty_like, dtype=_DTYPES[name], memory_format=torch.contiguous_format
+    ),
     wants_gradient=wants_gradient,
     is_observed=_state.is_observed,
     is_ready=is_ready,

@@ -5,11 +5,13 @@ Where a private name is missing, the answer is the one that leads the long way, 
 
 from __future__ import annotations
 
+import functools
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Callable
 
 import torch
-from torch import Tensor
+from torch import Tensor, strided
+from torch.compiler import is_compiling
 
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import MissingInternal
@@ -29,17 +31,26 @@ def is_transformed() -> bool:
         return True
 
 
+@functools.cache  # To look them up takes as long as to ask them.
+def _questions() -> tuple[Callable[[], object], ...]:
+    return (
+        _internals.dispatch_mode_count,
+        _internals.functorch_is_on,
+        _internals.jit_is_tracing,
+        _internals.function_mode_is_on,
+        _internals.forward_mode_is_on,
+        _internals.profiler_is_on,
+    )
+
+
 def is_observed() -> bool:
     """Whether anything traces, transforms or records the operators that are called now."""
+    if is_compiling():
+        return True
     try:
+        modes, functorch, jit, function_mode, forward_mode, profiler = _questions()
         return bool(
-            torch.compiler.is_compiling()
-            or _internals.dispatch_mode_count()
-            or _internals.functorch_is_on()
-            or _internals.jit_is_tracing()
-            or _internals.function_mode_is_on()
-            or _internals.forward_mode_is_on()
-            or _internals.profiler_is_on()
+            modes() or functorch() or jit() or function_mode() or forward_mode() or profiler()
         )
     except MissingInternal:
         return True
@@ -49,7 +60,7 @@ def is_traced() -> bool:
     """Whether a tensor may now be only a stand-in for its values."""
     try:
         return bool(
-            torch.compiler.is_compiling()
+            is_compiling()
             or _internals.dispatch_mode_count()
             or _internals.functorch_is_on()
             or _internals.jit_is_tracing()
@@ -63,7 +74,7 @@ def is_plain(x: Tensor) -> bool:
     try:
         return (
             type(x) in PLAIN_TYPES
-            and x.layout is torch.strided
+            and x.layout is strided
             and not (x.is_nested or x.is_neg() or _internals.is_functional(x))
         )
     except MissingInternal:

@@ -132,3 +132,18 @@ def test_lowbit_isa():
     code = "import lowbit; lowbit.show_config()"
     assert "instruction set  baseline" in python(code, LOWBIT_ISA="Baseline").stdout
     assert "LOWBIT_ISA is 'mmx'" in python(code, LOWBIT_ISA="mmx").stderr
+
+
+def test_a_call_that_passed_excuses_no_other(eager_framework):
+    x = eager_framework.array(np.ones(4, np.float32))
+    lowbit.encode(x, "e4m3", rounding="stochastic", saturate=True, key=1)
+    for error, name, value in [
+        (TypeError, "saturate", 1),
+        (TypeError, "saturate", [True]),
+        (TypeError, "key", True),
+        (ValueError, "key", -1),
+        (ValueError, "offset", 2**64),
+    ]:
+        with pytest.raises(error, match=name):
+            options = {"saturate": True, "key": 1, name: value}
+            lowbit.encode(x, "e4m3", rounding="stochastic", **options)

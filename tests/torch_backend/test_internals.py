@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 import lowbit
-from lowbit.torch_backend import _internals, keep_in_fp32, repair
+from lowbit.torch_backend import _internals, _state, keep_in_fp32, repair
 from lowbit.torch_backend._overflow import _schemas
 from lowbit.torch_backend._stable import _linalg, _operators, _shortcuts
 from tests.overflow.networks import Net, half, nothing_is_left
@@ -150,7 +150,7 @@ def forget_what_was_looked_up():
     for name in ENTRIES:
         vars(_internals).pop(name, None)
     caches = _schemas.traits_of, _operators._handler, _shortcuts._constant
-    for cached in (*caches, _linalg._factors_the_transpose):
+    for cached in (*caches, _linalg._factors_the_transpose, _state._questions):
         cached.cache_clear()
 
 

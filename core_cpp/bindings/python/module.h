@@ -26,8 +26,10 @@ struct Threads {
 // Gives up the GIL while it lives, unless that would cost more than the work on so few elements.
 class WithoutGil {
  public:
+  static constexpr int64_t kWorthIt = 1 << 12;
+
   explicit WithoutGil(int64_t elements) {
-    if (elements >= 1 << 12) released_.emplace();
+    if (elements >= kWorthIt) released_.emplace();
   }
 
  private:

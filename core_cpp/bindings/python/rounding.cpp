@@ -24,6 +24,25 @@ void run_contiguous(const Conversion& conversion, int64_t elements, uintptr_t in
               elements, threads);
 }
 
+// A function from a contiguous array, a key and an offset to a new array. It calls a framework's
+// functions from here, which spares a small array a tenth of its time.
+py::cpp_function of_arrays(const Conversion& conversion, py::object size, py::object address,
+                           py::object empty_like, py::object threads) {
+  return py::cpp_function([=](py::handle x, uint64_t key, uint64_t offset) {
+    const py::object result = empty_like(x);
+    const auto elements = size(x).cast<int64_t>();
+    const auto in = address(x).cast<uintptr_t>(), out = address(result).cast<uintptr_t>();
+    if (in && out && elements < WithoutGil::kWorthIt) {  // Too few for tiles and threads.
+      conversion({reinterpret_cast<const void*>(in), reinterpret_cast<void*>(out), size_t(elements),
+                  false},
+                 {key, offset});
+    } else {
+      run_contiguous(conversion, elements, in, out, true, key, offset, threads().cast<Threads>());
+    }
+    return result;
+  });
+}
+
 // The strides of `in` and `out` are in bytes, or else in elements. `streams` is the address of a
 // (key, offset) pair of uint64 for each of the `examples`. `index_strides`, if there are any, place
 // the last axes in a larger array of which this one is a shard.
@@ -63,6 +82,7 @@ const Bindings kRoundingBindings([](py::module_& module) {
         return Conversion::from_words(words.data(), words.size());
       }))
       .def("run", run_strided)
+      .def("of_arrays", of_arrays)
       .def("run_contiguous", run_contiguous);
   module.def("repack", repack);
 });
