@@ -33,20 +33,20 @@ void encode_wide(const Encoding& encoding, Run run, Stream stream) {
 }
 
 // Encodes a batch with an `Encoder` that needs only R's high bytes, and draws those of the next
-// batch meanwhile. What that leaves undecided goes to the wide encoder.
+// batch meanwhile. What that leaves undecided goes to the wide encoder. All batches lie in one era.
 template <class F, Threshold kThreshold, class Encoder, bool kPlainSign>
 class NarrowBatches {
  public:
   NarrowBatches(const Encoding& encoding, const WideEncoder<Float32, kThreshold>& wide,
-                uint64_t key)
-      : narrow_(encoding), random_(key), wide_(wide) {}
+                Stream stream)
+      : narrow_(encoding), random_(stream.key), wide_(wide), era_(stream.index / kEra) {}
 
   LOWBIT_INLINE void operator()(const uint16_t* in, uint8_t* out, uint64_t index) {
     if (kStochastic && __builtin_expect(index != drawn_, 0)) {
       random_.fill(batch_.high, index, kHighBytes);
     }
     drawn_ = index + kBatch;
-    RandomBytes::Draft next = random_.start(drawn_, kHighBytes);
+    RandomBytes::Draft next = random_.start_within(era_, drawn_, kHighBytes);
     U16 undecided[4] = {};
     quarter<0>(in, out, next, undecided[0]);
     quarter<1>(in, out, next, undecided[1]);
@@ -80,18 +80,25 @@ class NarrowBatches {
   RandomBytes random_;
   RandomBatch batch_;
   const WideEncoder<Float32, kThreshold>& wide_;
+  uint32_t era_;
   uint64_t drawn_ = 1;  // The batch whose high bytes are at hand. None starts at 1.
 };
 
 template <class F, Threshold kThreshold, class Encoder>
 void encode_narrow(const Encoding& encoding, Run run, Stream stream) {
+  if (const size_t left = kEra - stream.index % kEra; left < run.count) {
+    encode_narrow<F, kThreshold, Encoder>(encoding, {run.in, run.out, left, false}, stream);
+    run = {static_cast<const uint16_t*>(run.in) + left, static_cast<uint8_t*>(run.out) + left,
+           run.count - left, run.bypass_cache};
+    return encode_narrow<F, kThreshold, Encoder>(encoding, run, {stream.key, stream.index + left});
+  }
   const WideEncoder<Float32, kThreshold> wide(encoding);
   const auto with = [&](const auto& body) {
     for_each_batch<uint16_t, uint8_t>(run, stream.index, body);
   };
   Encoder::has_plain_sign(encoding.format)
-      ? with(NarrowBatches<F, kThreshold, Encoder, true>(encoding, wide, stream.key))
-      : with(NarrowBatches<F, kThreshold, Encoder, false>(encoding, wide, stream.key));
+      ? with(NarrowBatches<F, kThreshold, Encoder, true>(encoding, wide, stream))
+      : with(NarrowBatches<F, kThreshold, Encoder, false>(encoding, wide, stream));
 }
 
 template <class F, Threshold kThreshold>

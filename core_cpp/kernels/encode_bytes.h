@@ -15,7 +15,7 @@ namespace lowbit::LOWBIT_ISA {
 template <bool kStochastic>
 class ByteEncoder {
  public:
-  static constexpr uint16_t kUndecided = 0xFFFF;
+  static constexpr uint16_t kUndecided = 0x8080;
 
   // p must fit a signed byte, and bfloat16's subnormals must lie too low ever to round up.
   static bool serves(const Format& format) {
@@ -36,11 +36,10 @@ class ByteEncoder {
     // a byte, every w above 0 is in doubt.
     static constexpr uint8_t kP[] = {0, 0, 0, 0, 0,  0,  0, 0, 0, 0, 0, 0, 0, 0, 0,  //
                                      1, 2, 4, 8, 16, 32, 64};
-    static constexpr uint8_t kLastDoubt[22] = {255, 255, 255, 255, 255, 255, 255, 255,
-                                               127, 63,  31,  15,  7,   3,   1};
+    static constexpr uint8_t kQ[] = {128, 128, 128, 128, 128, 128, 128, 128, 128, 64, 32,
+                                     16,  8,   4,   2,   1,   1,   1,   1,   1,   1,  1};
     p_ = max(load_table(kP + m + 1), splat<U8>(kStochastic));
-    last_doubt_ = load_table(kLastDoubt + m + 1);
-    minus_q_ = ~(last_doubt_ & 127);
+    minus_q_ = -load_table(kQ + m + 1);
     lowest_ = splat<U8>(min_normal - 15);
     min_normal_ = splat<U8>(min_normal);
     top_binade_ = splat<U8>(top >> m);
@@ -53,7 +52,7 @@ class ByteEncoder {
     signed_nan_ = format.has_nan;
   }
 
-  // Encodes two vectors. Sets some bit of `undecided` if the result can't be trusted.
+  // Encodes two vectors. Sets a bit of kUndecided in `undecided` if the result can't be trusted.
   template <bool kPlainSign>
   LOWBIT_INLINE U8 encode(const uint16_t* in, const uint8_t* random, U16& undecided) const {
     const Bytes x = load_bytes(in);
@@ -63,9 +62,11 @@ class ByteEncoder {
     U8 code = (U8)((U16)binades * binade_);
     if constexpr (kStochastic) {
       const U8 p = min(look_up(p_, row), exponent);  // Zero has no implicit bit.
-      const Words w = multiply_add(significand, p, ~load<U8>(random), look_up(minus_q_, row));
-      code -= (U8)min(high_products(w, minus_256_), Signed<U8>{});
-      undecided = (U16)subtract_or_zero(look_up(last_doubt_, row), clamped_to_bytes(w) - 1);
+      const U8 minus_q = look_up(minus_q_, row);
+      const Words w = multiply_add(significand, p, ~load<U8>(random), minus_q);
+      const U8 minus_steps = (U8)min(high_products(w, minus_256_), Signed<U8>{});
+      code -= minus_steps;
+      undecided = (U16)(minus_steps & ((U8)clamped_to_bytes(w) + minus_q));  // Both are negative.
     } else {
       const Bytes w = split(multiply_add(significand, look_up(p_, row), U8{}, U8{}));
       code += w.high;
@@ -84,7 +85,7 @@ class ByteEncoder {
   }
 
  private:
-  U8 p_, minus_q_, last_doubt_;  // For the 16 binades up to the format's lowest normal one.
+  U8 p_, minus_q_;  // For the 16 binades up to the format's lowest normal one.
   U8 lowest_, min_normal_, top_binade_, top_, sign_, nan_;
   U16 binade_;
   bool nan_overflows_, signed_zero_, signed_nan_;

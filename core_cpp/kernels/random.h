@@ -12,6 +12,9 @@ constexpr size_t kBlock = 16;
 // The elements that one pass of the generator serves: a block for each lane.
 constexpr size_t kBatch = kBlock * kLanes<U32>;
 
+// The elements of an era share the second word of their counters.
+constexpr uint64_t kEra = uint64_t{kBlock} << 32;
+
 enum Plane : uint32_t { kHighBytes, kLowBytes };
 
 class RandomBytes {
@@ -44,6 +47,13 @@ class RandomBytes {
       high = (high - (U32)(low < blocks_)) & 0x0FFFFFFF;  // Indices wrap at 2^64.
     }
     return {{low, high, splat<U32>(plane), U32{}}};
+  }
+
+  // As `start`, but only for the lanes within `era`. A loop then does its share of the first round
+  // once.
+  LOWBIT_INLINE Draft start_within(uint32_t era, uint64_t index, Plane plane) const {
+    return {{blocks_ + static_cast<uint32_t>(index / kBlock), splat<U32>(era), splat<U32>(plane),
+             U32{}}};
   }
 
   template <int kQuarter>

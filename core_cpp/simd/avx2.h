@@ -176,8 +176,8 @@ LOWBIT_INLINE Words multiply_add(U8 a, U8 b, U8 c, U8 d) {
           _mm256_maddubs_epi16(left.second, right.second)};
 }
 
-LOWBIT_INLINE U8 clamped_to_bytes(Words words) {
-  return (U8)_mm256_packus_epi16(words.first, words.second);
+LOWBIT_INLINE Signed<U8> clamped_to_bytes(Words words) {
+  return (Signed<U8>)_mm256_packs_epi16(words.first, words.second);
 }
 
 // floor(words * factor / 2^16), all signed, clamped to a byte.
