@@ -24,14 +24,17 @@ struct Adam : AdamRule {
 
 struct Sgd : SgdRule {
   static constexpr bool kGivesSteps = false;
+  bool decays = weight_decay != 0, looks_ahead = look_ahead != 0;
+  // A step is so short that products with 1 would take a tenth of it.
+  bool is_plain = gradient_factor == 1 && rest == 1 && !looks_ahead;
 
   template <size_t kMoments>
   LOWBIT_INLINE F32 apply(F32 weights, F32 gradients, F32* moments) const {
-    gradients *= gradient_factor;
-    if (weight_decay != 0) gradients += weights * weight_decay;
+    if (!is_plain) gradients *= gradient_factor;
+    if (decays) gradients += weights * weight_decay;
     if constexpr (kMoments == 1) {
-      moments[0] = moments[0] * momentum + gradients * rest;
-      gradients = look_ahead != 0 ? gradients + moments[0] * look_ahead : moments[0];
+      moments[0] = moments[0] * momentum + (is_plain ? gradients : gradients * rest);
+      gradients = !is_plain && looks_ahead ? gradients + moments[0] * look_ahead : moments[0];
     }
     return weights - gradients * step_size;
   }
