@@ -96,7 +96,7 @@ class Dequantizer {
         scaling.tables = &of_blocks, scaling.numbers = numbers_;
       }
     }
-    tiling_.for_each_piece(tile, scales.items,
+    tiling_.for_each_piece(tile, scales.items, false,
                            [&](const Piece& piece) { decode(piece, scaling, scales.items); });
   }
 

@@ -112,6 +112,9 @@ class Panels {
 
   static void scatter(const void* from, int64_t rows, int64_t bytes, void* to, int64_t pitch) {
     for (int64_t row = 0; row < rows; ++row) {
+      for (int64_t at = 0; row + 2 < rows && at < bytes; at += kLine) {
+        __builtin_prefetch(bytes_at(to, (row + 2) * pitch + at), 1);
+      }
       std::memcpy(bytes_at(to, row * pitch), bytes_at(from, row * bytes), bytes);
     }
   }

@@ -63,13 +63,11 @@ void store_scales_of_examples(const Plan& plan, const Grid& grid, const void* in
 }
 
 // A block whose scale is not finite gets the code of zero throughout.
-void clear_spoilt_blocks(const Piece& piece, size_t item_size, void* quotients) {
-  const float* divisor = piece.scales.values;
-  size_t end = piece.scales.length - piece.scales.skip;
-  for (size_t at = 0; at < piece.count; at = end, end += piece.scales.length) {
-    if (std::isfinite(*divisor++)) continue;
-    std::memset(bytes_at(quotients, at * item_size), 0,
-                (std::min(end, piece.count) - at) * item_size);
+void clear_spoilt_blocks(Run run, BlockScales divisors, size_t item_size) {
+  size_t end = divisors.length - divisors.skip;
+  for (size_t at = 0; at < run.count; at = end, end += divisors.length) {
+    if (std::isfinite(*divisors.values++)) continue;
+    std::memset(bytes_at(run.out, at * item_size), 0, (std::min(end, run.count) - at) * item_size);
   }
 }
 
@@ -88,6 +86,11 @@ class Quantizer {
 
   void run(const ParallelFor& threads) const {
     tiling_.for_each_tile(threads, [&](const Tile& tile) { encode(tile); });
+  }
+
+  // On this thread, which must be in IEEE 754's default float mode.
+  void run() const {
+    tiling_.for_each_tile([&](const Tile& tile) { encode(tile); });
   }
 
  private:
@@ -143,17 +146,26 @@ class Quantizer {
     const bool finite =
         kernels_.make_divisors(divisors.items, tile.blocks, global_scale, reciprocal);
 
-    const Conversion& elements = plan_.encode_elements;
-    tiling_.for_each_piece(tile, divisors.items, [&](const Piece& piece) {
-      alignas(64) uint32_t quotients[kScaledPiece];
+    const Dtype dtype = plan_.encode_elements.source;
+    const size_t size = size_of(dtype);
+    const auto divide = [&](Run run, BlockScales blocks) {
+      kernels_.divide(plan_.floats, dtype, run, blocks, reciprocal);
+      if (!finite) clear_spoilt_blocks(run, blocks, size);
+    };
+    const bool packs = plan_.bits() < 8 && grid_.columns > 1;  // One code is its own byte.
+    const bool by_rows = tiling_.suits_rows();
+    tiling_.for_each_piece(tile, divisors.items, by_rows, [&](const Piece& piece) {
+      alignas(64) uint8_t quotients[kScaledPiece * sizeof(float)];
       Codes unpacked;
       uint8_t* codes = bytes_at(out_.codes, piece.code_byte);
-      kernels_.divide(plan_.floats, elements.source,
-                      {input(piece.element), quotients, piece.count, false}, piece.scales,
-                      reciprocal);
-      if (!finite) clear_spoilt_blocks(piece, size_of(elements.source), quotients);
-      round(tile.example, piece, quotients, plan_.bits() < 8 ? unpacked.items : codes);
-      if (plan_.bits() < 8) pack(unpacked, piece, codes);
+      if (!by_rows) divide({input(piece.element), quotients, piece.count, false}, piece.scales);
+      for (int64_t row = 0, at = 0; by_rows && row < piece.rows; ++row, at += tile.columns) {
+        const Run run{input(piece.element + at), quotients + at * size, size_t(tile.columns),
+                      false};
+        divide(run, tiling_.scales_of_row(piece, row));
+      }
+      round(tile.example, piece, quotients, packs ? unpacked.items : codes);
+      if (packs) pack(unpacked, piece, codes);
     });
   }
 
@@ -231,10 +243,9 @@ void quantize(const Plan& plan, const Grid& grid, const void* in, const Stream* 
                              threads);
   }
   if (!transposed) return Quantizer(plan, grid, in, streams, out, whole).run(threads);
-  const ParallelFor here = [](int64_t count, int64_t, const Work& work) { work(0, count); };
   const auto of_panel = [&](Grid panel, const void* floats, Stream stream, Parts parts,
                             Whole runs) {
-    Quantizer(plan, panel, floats, &stream, parts, runs).run(here);
+    Quantizer(plan, panel, floats, &stream, parts, runs).run();
   };
   Panels(plan, grid, in, streams, out, of_panel).run(threads);
 }

@@ -33,6 +33,7 @@ struct Piece {
   size_t count;
   int64_t rows;
   BlockScales scales;
+  int64_t row_in_tile;
 };
 
 // Calls work(begin, end) for `count` items of so many `elements` in all, in IEEE 754's default
@@ -76,6 +77,11 @@ class Tiling {
     return grid_.block_columns > 1 && grid_.block_columns < 32 && grid_.block_columns != 16;
   }
 
+  // Whether a call for each row of a piece costs less than such copies do.
+  bool suits_rows() const {
+    return piece_rows_ > 1 && grid_.columns >= 192 && !grid_.one_block() && !has_short_blocks();
+  }
+
   // The length of a row, with as many more codes as fill its last byte exactly.
   int64_t padded_columns() const {
     const int64_t grain = 8 / std::gcd<int64_t>(std::min<int64_t>(plan_.bits(), 8), 8);
@@ -85,15 +91,21 @@ class Tiling {
   // Calls body(const Tile&) for each tile, in IEEE 754's default float mode.
   template <class Body>
   void for_each_tile(const ParallelFor& threads, const Body& body) const {
-    const int64_t count = grid_.examples * grid_.matrices * down_ * across_;
-    share_out(threads, count, grid_.elements(), [&](int64_t begin, int64_t end) {
+    share_out(threads, count(), grid_.elements(), [&](int64_t begin, int64_t end) {
       for (int64_t number = begin; number < end; ++number) body(tile(number));
     });
   }
 
-  // Calls body(const Piece&) for each piece of a tile whose blocks have these padded `scales`.
+  // The same on this thread, which is in that mode already.
   template <class Body>
-  void for_each_piece(const Tile& tile, const float* scales, const Body& body) const {
+  void for_each_tile(const Body& body) const {
+    for (int64_t number = 0; number < count(); ++number) body(tile(number));
+  }
+
+  // Calls body(const Piece&) for each piece of a tile whose blocks have these padded `scales`.
+  // If `by_rows`, a piece gets the scales of the tile's first row, and `scales_of_row` the others.
+  template <class Body>
+  void for_each_piece(const Tile& tile, const float* scales, bool by_rows, const Body& body) const {
     const int64_t length = grid_.one_block() ? kScaledTile : grid_.block_columns;
     const int64_t row_bytes = plan_.code_bytes(grid_.columns);
     Padded<float, kScaledPiece> each;
@@ -102,17 +114,24 @@ class Tiling {
       for (int64_t at = 0; at < tile.columns; at += kScaledPiece) {
         const int64_t column = tile.column + at, count = std::min(kScaledPiece, tile.columns - at);
         BlockScales blocks{scales + at / length, size_t(length), size_t(at % length)};
-        if (!grid_.one_block() && (piece_rows_ > 1 || has_short_blocks())) {
+        if (!by_rows && !grid_.one_block() && (piece_rows_ > 1 || has_short_blocks())) {
           spread(blocks, done, rows, count, each.items);
           blocks = {each.items, 1, 0};
         }
         body(Piece{row * grid_.columns + column, row * row_bytes + plan_.code_bytes(column),
-                   size_t(rows * count), rows, blocks});
+                   size_t(rows * count), rows, blocks, done});
       }
     }
   }
 
+  BlockScales scales_of_row(const Piece& piece, int64_t row) const {
+    const int64_t band = (piece.row_in_tile + row) / grid_.block_rows;
+    return {piece.scales.values + band * grid_.blocks_across(), piece.scales.length, 0};
+  }
+
  private:
+  int64_t count() const { return grid_.examples * grid_.matrices * down_ * across_; }
+
   // As few matrices and rows as neither blocks nor bytes tell from the real ones.
   static Grid joined(const Plan& plan, Grid grid) {
     if (!grid.one_block() && grid.rows % grid.block_rows != 0) return grid;

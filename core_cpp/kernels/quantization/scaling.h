@@ -91,6 +91,10 @@ inline void spread(BlockScales blocks, size_t rows, size_t columns, size_t pitch
     } while ((at += kFloats) < length);
     each += length;
   };
+  if (blocks.length == 1 && pitch == columns) {
+    std::memcpy(each, blocks.values, rows * columns * sizeof(float));
+    return;
+  }
   if (blocks.skip + columns <= blocks.length) {
     for (; rows > 0; --rows, blocks.values += pitch) fill(*blocks.values, columns);
   }

@@ -50,25 +50,40 @@ LOWBIT_INLINE void transpose_square(const T* from, size_t from_pitch, T* to, siz
   }
 }
 
+// Rows whose distance is a power of two evict one another from L1. So a tile is first copied, a row
+// at a time, to where they don't. It is tall, so that whole lines are written.
 template <class T>
 __attribute__((flatten)) bool transpose_matrix(const T* from, size_t pitch, T* to, size_t to_pitch,
                                                size_t rows, size_t columns) {
-  constexpr size_t kSide = kLanes<Vector<T>>, kAhead = 32, kInLine = kCacheLine / sizeof(T);
+  constexpr size_t kSide = kLanes<Vector<T>>, kInLine = kCacheLine / sizeof(T);
+  constexpr size_t kHeight = 128, kWidth = 4 * kInLine, kAhead = 8;
   if (rows < kSide || columns < kSide) return false;
-  // The last squares overlap the ones before.
-  const auto within = [](size_t at, size_t size) { return at + kSide < size ? at : size - kSide; };
-  for (size_t strip = 0; strip < rows; strip += kSide) {
-    const size_t row = within(strip, rows);
-    for (size_t ahead = row + kAhead; ahead < row + kAhead + kSide && ahead < rows; ++ahead) {
-      for (size_t at = 0; at < columns + kInLine - 1; at += kInLine) {
-        __builtin_prefetch(from + ahead * pitch + (at < columns ? at : columns - 1), 0, 2);
+  // Calls body(at, length) for steps that cover `size`. The last may overlap the one before.
+  const auto in_steps = [](size_t size, size_t step, const auto& body) {
+    for (size_t next = 0; next < size; next += step) {
+      const size_t at = next + kSide < size ? next : size - kSide;
+      body(at, at + step < size ? step : size - at);
+    }
+  };
+  alignas(kCacheLine) T tile[kHeight][kWidth + kInLine];
+  in_steps(columns, kWidth, [&](size_t left, size_t width) {
+    in_steps(rows, kHeight, [&](size_t top, size_t height) {
+      for (size_t row = 0; row < height; ++row) {
+        const T* in = from + (top + row) * pitch + left;
+        const T* ahead = top + row + kAhead < rows ? in + kAhead * pitch : in;
+        for (size_t at = 0; at < width; at += kInLine) __builtin_prefetch(ahead + at);
+        __builtin_prefetch(ahead + width - 1);
+        in_steps(width, kSide,
+                 [&](size_t at, size_t) { store(tile[row] + at, load<Vector<T>>(in + at)); });
       }
-    }
-    for (size_t at = 0; at < columns; at += kSide) {
-      const size_t column = within(at, columns);
-      transpose_square(from + row * pitch + column, pitch, to + column * to_pitch + row, to_pitch);
-    }
-  }
+      in_steps(width, kSide, [&](size_t column, size_t) {
+        in_steps(height, kSide, [&](size_t row, size_t) {
+          transpose_square(tile[row] + column, kWidth + kInLine,
+                           to + (left + column) * to_pitch + top + row, to_pitch);
+        });
+      });
+    });
+  });
   return true;
 }
 
