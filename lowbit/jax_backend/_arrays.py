@@ -25,6 +25,11 @@ from lowbit.overflow._warnings import warn
 _T = TypeVar("_T")
 
 
+@functools.lru_cache(maxsize=256)  # NumPy puts a name together anew each time.
+def _name_of(dtype: DType) -> str:
+    return str(dtype.name)
+
+
 class Arrays(Backend):
     name = "jax"
     xp = jnp
@@ -47,7 +52,7 @@ class Arrays(Backend):
         return dtype if dtype is None or jax.dtypes.canonicalize_dtype(dtype) == dtype else None
 
     def dtype_name(self, x: Array) -> str:
-        return x.dtype.name
+        return _name_of(x.dtype)
 
     def device(self, x: Array) -> None:
         return None

@@ -157,8 +157,11 @@ def _checked(
     dtype = _checks.float_dtype(backend, "x", x)
     _checks.mode(rounding, True)
     rule = _plan.rule_of(scheme, scale_rule)
-    _plan.check_rank(_plan.for_rank(scheme, x.ndim), "x", x.ndim)
-    return Quantization(_plan.for_rank(scheme, x.ndim), dtype, rounding, rule)
+    ndim = x.ndim
+    if ndim < 2:
+        scheme = _plan.for_rank(scheme, ndim)
+        _plan.check_rank(scheme, "x", ndim)
+    return Quantization(scheme, dtype, rounding, rule)
 
 
 def _call(backend: Backend, plan: Quantization, x: Array, key: Key) -> Call[Quantization]:

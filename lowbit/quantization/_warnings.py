@@ -26,13 +26,13 @@ def about_blocks(backend: Backend, scheme: Scheme, shape: Shape, result: Array) 
     """If the shape cuts the blocks down to next to nothing."""
     if scheme.block is None or scheme.block == (1, 1) or len(shape) < 2:
         return
-    sides = list(zip(scheme.block, shape[-2:]))
+    down, across = scheme.block
     # A size may be symbolic unless the result is concrete. Then it can be compared only with 1.
-    if all([side == 1 or size == 1 for side, size in sides]):
+    if (down == 1 or shape[-2] == 1) and (across == 1 or shape[-1] == 1):
         held = 1 if any([size != 1 for size in shape]) and 0 not in shape else 0
     elif len(shape) > 2 and backend.is_concrete(result) and shape[-1] <= _KERNEL_SIDE:
-        held = math.prod([min(side or size, size) for side, size in sides])
-        is_cut = scheme.block[1] != 1 and shape[-1] < (scheme.block[1] or math.inf)
+        held = math.prod([min(side or size, size) for side, size in zip(scheme.block, shape[-2:])])
+        is_cut = across != 1 and shape[-1] < (across or math.inf)
         held = held if is_cut and held < 16 and math.prod(shape) >= _LARGE else 0
     else:
         held = 0
