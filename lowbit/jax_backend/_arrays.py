@@ -26,8 +26,8 @@ _T = TypeVar("_T")
 
 
 @functools.lru_cache(maxsize=256)  # NumPy puts a name together anew each time.
-def _name_of(dtype: DType) -> str:
-    return str(dtype.name)
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name
 
 
 class Arrays(Backend):

@@ -136,7 +136,7 @@ def test_lowbit_isa():
 
 def test_a_call_that_passed_excuses_no_other(eager_framework):
     x = eager_framework.array(np.ones(4, np.float32))
-    lowbit.encode(x, "e4m3", rounding="stochastic", saturate=True, key=1)
+    stochastic(x, saturate=True, key=1)
     for error, name, value in [
         (TypeError, "saturate", 1),
         (TypeError, "saturate", [True]),
@@ -145,5 +145,4 @@ def test_a_call_that_passed_excuses_no_other(eager_framework):
         (ValueError, "offset", 2**64),
     ]:
         with pytest.raises(error, match=name):
-            options = {"saturate": True, "key": 1, name: value}
-            lowbit.encode(x, "e4m3", rounding="stochastic", **options)
+            stochastic(x, **{"saturate": True, "key": 1, name: value})
