@@ -14,10 +14,10 @@ from pathlib import Path
 
 from tools._environments import ROOT, Environment, copy_tests
 
-FOLDER, CORE = ROOT / "build" / "versions", ROOT / "build" / "core-versions"
+FOLDER = ROOT / "build" / "versions"
 # Python 3.11 is that of `make test`. A package with no version is the newest that the Python takes.
 MATRIX = {
-    "3.9": ["torch==2.8.0"],
+    "3.9": ["torch==2.8.0", "array-api-compat==1.11", "ml_dtypes==0.5.0"],
     "3.10": ["torch==2.8.0", "jax==0.6.2", "optax", "flax", "transformers"],
     "3.12": ["jax", "optax", "flax"],
     "3.13": ["torch", "jax", "optax", "flax", "equinox", "transformers"],
@@ -33,17 +33,19 @@ def interpreter(version):
 def prepare(version, installer):
     environment = Environment(FOLDER / version / "venv", interpreter(version))
     install = ["uv", "pip", "install", "--quiet", "--upgrade", "--python", environment.folder]
-    # ccache knows a compilation by its folder too, so every Python builds in the same one.
-    fresh = ["--reinstall-package=lowbit", "--config-settings-package"]
-    lowbit = [*fresh, f"lowbit:build-dir={CORE}", f"{ROOT}[cli,plot]"]
-    shutil.rmtree(CORE, ignore_errors=True)
+    build = f"--config-settings-package=lowbit:build-dir={ROOT}/build/core-{version}"
+    lowbit = ["--reinstall-package=lowbit", build, f"{ROOT}[cli,plot]"]
     installer.run(*install, *lowbit, *FOR_TESTS, *MATRIX[version])
     return environment
 
 
 def check(version, installer, pytest_arguments):
     """A line of the summary, and whether the tests passed."""
-    environment, copy = prepare(version, installer), FOLDER / version / "tests"
+    try:
+        environment = prepare(version, installer)
+    except subprocess.CalledProcessError:
+        return f"FAILED  Python {version}, to install", False
+    copy = FOLDER / version / "tests"
     copy_tests(copy)
     packages = environment.packages()
     found = [f"{name} {packages[name]}" for name in ("numpy", "torch", "jax") if name in packages]
@@ -72,6 +74,7 @@ def main():
         sys.exit(f"Python {', '.join(missing)} is not installed: choose others with --python")
     if not options.all:
         pytest_arguments += ["-p", "tools._sample", f"--part={options.part}"]
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # uv compiles none, so each import would.
     if shutil.which("ccache"):
         os.environ.setdefault("CMAKE_CXX_COMPILER_LAUNCHER", "ccache")
     installer = Environment(FOLDER / "installer", sys.executable)
