@@ -18,9 +18,9 @@ FOLDER = ROOT / "build" / "versions"
 # Python 3.11 is that of `make test`. A package with no version is the newest that the Python takes.
 MATRIX = {
     "3.9": ["torch==2.8.0", "array-api-compat==1.11", "ml_dtypes==0.5.0"],
-    "3.10": ["torch==2.8.0", "jax==0.6.2", "optax", "flax", "transformers"],
-    "3.12": ["jax", "optax", "flax"],
-    "3.13": ["torch", "jax", "optax", "flax", "equinox", "transformers"],
+    "3.10": ["torch==2.8.0", "jax==0.6.2", "optax", "flax", "transformers", "peft"],
+    "3.12": ["jax<0.12.2", "optax", "flax"],  # Flax 0.12.12 fails to import on later ones.
+    "3.13": ["torch", "jax", "optax", "equinox", "scipy", "transformers", "peft"],
 }
 FOR_TESTS = ["array-api-strict", "flit_core", "hypothesis", "mpmath", "pip", "pytest-xdist"]
 
@@ -32,7 +32,7 @@ def interpreter(version):
 
 def prepare(version, installer):
     environment = Environment(FOLDER / version / "venv", interpreter(version))
-    install = ["uv", "pip", "install", "--quiet", "--upgrade", "--python", environment.folder]
+    install = ["uv", "pip", "install", "-q", "--upgrade", "--exact", "--python", environment.folder]
     build = f"--config-settings-package=lowbit:build-dir={ROOT}/build/core-{version}"
     lowbit = ["--reinstall-package=lowbit", build, f"{ROOT}[cli,plot]"]
     installer.run(*install, *lowbit, *FOR_TESTS, *MATRIX[version])
