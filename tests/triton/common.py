@@ -9,6 +9,7 @@ from torch.utils import _pytree
 
 from lowbit import _native
 from lowbit.torch_backend import _kernels, _triton
+from lowbit.torch_backend._triton import _launch
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
@@ -21,11 +22,11 @@ def only_kernels(device=DEVICE, portable=None):
         def patch(*arguments):
             stack.enter_context(mock.patch.object(*arguments))
 
-        patch(_triton, "devices", {device})
+        patch(_launch, "_failed", set())
         patch(_kernels, "_portably", portable)
         if device == "cpu":
             patch(_native, "enabled", False)
-            patch(_triton, "serves", lambda op, _: _triton.devices and op in _triton.KERNELS)
+            patch(_triton, "serves", lambda op, _: op in _triton.KERNELS)
         stack.enter_context(np.errstate(all="ignore"))  # The interpreter computes in NumPy.
         yield
 

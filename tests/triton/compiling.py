@@ -119,6 +119,7 @@ def described(kernel):
             set(re.findall(r"^\s+(?:@\S+ )?([a-z][\w.:]+)\s", kernel.asm["ptx"], re.M))
         ),
         "asserts": "__assertfail" in kernel.asm["ptx"],
+        "left_to_triton": re.findall(r"tt\.precise_\w+", kernel.asm["ttir"]),
         "shared": kernel.metadata.shared,
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
     }

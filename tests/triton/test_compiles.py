@@ -46,6 +46,7 @@ def check(found):
             # The interpreter can't show these, and each would change bytes.
             inexact = [x for x in kernel["instructions"] if ".ftz" in x or ".approx" in x]
             assert not inexact, case
+            assert not kernel["left_to_triton"], case  # Triton 3.4 would make these .ftz.
             assert "div.full.f32" not in kernel["instructions"], case
             assert "fma.rn.f32" not in kernel["instructions"] or "linear" in case[0], case
 

@@ -106,3 +106,16 @@ def test_a_triton_that_fails_warns_once_and_gives_way(monkeypatch):
         results = [encode(noise(99).to(DEVICE), 1).cpu() for _ in range(2)]
     assert len(caught) == 1
     assert all(torch.equal(result, expected(noise(99), 1)) for result in results)
+
+
+def test_a_kernel_that_fails_is_tried_once_and_costs_no_other(monkeypatch):
+    x, write, tried = noise(99).to(DEVICE), _launch.kernel, []
+    with only_kernels(portable=WRITE_PORTABLY), monkeypatch.context() as failing:
+        failing.setattr(_launch, "kernel", lambda *key: tried.append(key) or 1 / 0)
+        with pytest.warns(RuntimeWarning, match="lowbit_convert"):
+            encode(x.half(), 1)
+        encode(x.half(), 1)
+        failing.setattr(_launch, "kernel", write)
+        failing.setattr(_kernels, "_portably", None)
+        assert torch.equal(encode(x, 1).cpu(), expected(x, 1))
+    assert len(tried) == 1

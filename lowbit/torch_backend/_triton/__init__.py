@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib.util
-import warnings
 from collections.abc import Sequence
 from typing import Any, Callable
 
@@ -41,12 +40,11 @@ KERNELS: dict[Op[Any], Callable[[Call[Any], Sequence[Tensor], Sequence[Tensor]],
 """Each takes a call, its arrays, and the tensors to write, which lie exactly on those or off them.
 None is empty. It does the work, or does nothing and returns False."""
 
-# The kinds of device that take the kernels: none once one has failed.
-devices = {"cuda"} if importlib.util.find_spec("triton") else set()
+_HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 def serves(op: Op[Plan], x: Tensor) -> bool:
-    return _native.enabled and x.device.type in devices and op in KERNELS
+    return _native.enabled and _HAS_TRITON and x.is_cuda and op in KERNELS
 
 
 def run(op: Op[Plan], call: Call[Plan], results: Sequence[Tensor]) -> bool:
@@ -56,12 +54,5 @@ def run(op: Op[Plan], call: Call[Plan], results: Sequence[Tensor]) -> bool:
         return not any(x.numel() for x in results)
     try:
         return KERNELS[op](call, arrays, results)
-    except Failure as failure:
-        devices.clear()
-        warnings.warn(
-            f"Triton could not run lowbit's kernel ({failure}), so CUDA tensors take the slower "
-            "portable path, which rounds the same way",
-            RuntimeWarning,
-            stacklevel=2,
-        )
+    except Failure:
         return False

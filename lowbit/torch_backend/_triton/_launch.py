@@ -12,6 +12,7 @@ import enum
 import functools
 import hashlib
 import linecache
+import warnings
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Callable, Generic, TypeVar
@@ -32,6 +33,9 @@ OPTIONS = {
 
 class Failure(Exception):
     """Triton could not run a kernel, as on a GPU that is too old, or with no C compiler."""
+
+
+_failed: set[Hashable] = set()  # Kernels, each with its device, that are not tried again.
 
 
 class Int64(int):
@@ -63,11 +67,22 @@ def launch(body: Body, programs: int, warps: int, *arguments: object) -> None:
     given: list[Any] = []
     form = _form(arguments, given)
     device = next(each.device for each in given if isinstance(each, Tensor))
+    if _failed and (body, form, device) in _failed:
+        raise Failure
     try:
         with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
             kernel(body, form)[(programs,)](*given, num_warps=warps, **OPTIONS)
     except Exception as error:
-        raise Failure(f"{type(error).__name__}: {error}") from error
+        _failed.add((body, form, device))
+        if len(_failed) == 1:
+            warnings.warn(
+                f"Triton could not run {_name(body)} on {device} ({type(error).__name__}: "
+                f"{error}). Calls whose kernel fails take the slower portable path, which rounds "
+                "the same way",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        raise Failure from error
 
 
 def _form(items: tuple[Any, ...], given: list[Any]) -> tuple[Hashable, ...]:
@@ -109,7 +124,9 @@ def _name(body: Body) -> str:
 
 
 def source(body: Body, form: tuple[Hashable, ...]) -> str:
-    writer = Writer()
+    import triton
+
+    writer = Writer(targets_ptx=not (torch.version.hip or triton.knobs.runtime.interpret))
     parameters: list[str] = []
     unspecialized: list[str] = []
 

@@ -31,8 +31,9 @@ def linear(call: Call[Product], arrays: Sequence[Tensor], results: Sequence[Tens
     is_wide = max(x.itemsize, 0 if bias is None else bias.itemsize) > 4
     if call.examples or is_wide or tokens > MOST_TOKENS:
         return False
-    axes, short = Axes(weight_shape(call), 0, 1), 32 if plan.transposed else 4
-    size = Size(*sorted([short, _tiles.TILE // short], reverse=plan.transposed))
+    axes = Axes(weight_shape(call), 0, 1)
+    # A strip is 4 rows. If the outputs are columns it is 32, so that it reads runs of bytes.
+    size = Size(_tiles.TILE // 32, 32) if plan.transposed else Size(4, _tiles.TILE // 4)
     down, across = -(-axes.rows // size.height), -(-axes.columns // size.width)
     group = min(power_of_two(tokens), _TOKENS_AT_ONCE)
     groups = -(-tokens // group)
@@ -61,7 +62,8 @@ def _linear(
     bias: Value | None,
     out: Value,
 ) -> None:
-    (group, groups, count), axis = sharing, 0 if plan.transposed else 1  # The one that is summed.
+    group, groups, count = sharing  # The tokens of a program, how many such groups, and all tokens.
+    axis = 0 if plan.transposed else 1  # The one that is summed.
     shape, lengths = (cover.size.height, cover.size.width), (cover.rows, cover.columns)
     program = writer.astype(writer.value("tl.program_id(0)"), writer.int64)
     tokens = [program.remainder(groups) * group.value + each for each in range(group.value)]

@@ -86,7 +86,7 @@ class Value:
         return self * -1  # Triton's own subtracts from 0, and so loses the sign of a zero.
 
     def __truediv__(self, other: Operand) -> Value:
-        return self.writer.call("div_rn", self, other)
+        return self.writer.ieee("div", self, other)
 
     def __floordiv__(self, positive: Operand) -> Value:
         quotient = self.truncating_quotient(positive)
@@ -117,7 +117,8 @@ class Writer(Backend):
     uint8, int16, int32, int64 = map(DType, ("uint8", "int16", "int32", "int64"))
     float32, float64 = DType("float32"), DType("float64")
 
-    def __init__(self) -> None:
+    def __init__(self, targets_ptx: bool) -> None:
+        self.targets_ptx = targets_ptx
         self.lines: list[str] = []
         self._indent = ""
 
@@ -141,6 +142,17 @@ class Writer(Backend):
 
     def call(self, function: str, *operands: Operand) -> Value:
         return self.combined(f"tl.{function}({', '.join(map(str, operands))})", *operands)
+
+    def ieee(self, operation: str, *operands: Operand) -> Value:
+        """A float32 "div" or "sqrt". On NVIDIA, Triton 3.4's own flush subnormals to zero."""
+        if not self.targets_ptx:
+            return self.call(f"{operation}_rn", *operands)
+        registers = ", ".join(f"${each}" for each in range(1 + len(operands)))
+        return self.combined(
+            f"tl.inline_asm_elementwise('{operation}.rn.f32 {registers};', "
+            f"'=f{',f' * len(operands)}', [{', '.join(map(str, operands))}], tl.float32, True, 1)",
+            *operands,
+        )
 
     @contextlib.contextmanager
     def while_below(self, counter: Value, end: Operand, step: int = 1) -> Iterator[None]:
@@ -237,7 +249,7 @@ class Writer(Backend):
         return self.call("abs", x)
 
     def sqrt(self, x: Value) -> Value:
-        return self.call("sqrt_rn", x)
+        return self.ieee("sqrt", x)
 
     def isnan(self, x: Value) -> Value:
         return x != x
