@@ -235,8 +235,7 @@ class QTensor(Generic[ArrayT]):
         device(type='meta')
         """
         xp = find_backend("codes", self.codes).xp
-        parts = [xp.asarray(part, device=device) for part in self._parts]
-        return assemble(parts, self._scheme, self._dtype, self._padding)
+        return self._with_parts([xp.asarray(part, device=device) for part in self._parts])
 
     def state_dict(self) -> dict[str, ArrayT]:
         """Plain arrays that hold all of it, for safetensors, `numpy.savez` and the like.
@@ -306,6 +305,10 @@ class QTensor(Generic[ArrayT]):
             find_backend("codes", parts[0])  # Loading it registers the class with the framework.
         self._scheme, self._dtype, self._padding = parse_header(header)
         self._parts = tuple(_viewed(part, "int16", "uint16") for part in parts)
+
+    def _with_parts(self, parts: Sequence[Any]) -> QTensor[Any]:
+        """Of the same scheme, dtype and shape. The parts are not checked."""
+        return assemble(parts, self._scheme, self._dtype, self._padding)
 
     def _packed(self) -> Packed:
         # torch can neither gather nor join uint16 everywhere.

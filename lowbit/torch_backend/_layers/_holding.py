@@ -161,8 +161,7 @@ class Holder(nn.Module):
             )
         if not assigns:
             device = new.device if old.codes.is_meta else old.device
-            parts = [part.to(device, copy=True) for part in new._parts]
-            new = assemble(parts, old.scheme, old._dtype, old._padding)
+            new = old._with_parts([part.to(device, copy=True) for part in new._parts])
         self._replace_stored(name, new)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[object, ...]:
@@ -214,8 +213,7 @@ class QuantizedLinear(Holder, nn.Linear):
         self.out_features, self.in_features = packed.shape
         # Slices of a QTensor share its single or global scale, which safetensors would refuse.
         q = packed.stored
-        parts = [part.clone() if part.ndim == 0 else part for part in q._parts]
-        q = assemble(parts, q.scheme, q._dtype, q._padding)
+        q = q._with_parts([part.clone() if part.ndim == 0 else part for part in q._parts])
         self._store("weight", q, packed.is_transposed, was_conv1d=False)
         self.register_parameter("bias", bias)
 
@@ -296,8 +294,7 @@ def _as_weight(name: str, value: object) -> PackedWeight:
     if not isinstance(value, QTensor):
         raise TypeError(f"{name} must be a QTensor, got {kind_of(value)}: quantize it first")
     if isinstance(value.codes, np.ndarray):  # As `Checkpoint.quantized` gives.
-        parts = [torch.from_numpy(np.array(part)) for part in value._parts]
-        value = assemble(parts, value.scheme, value._dtype, value._padding)
+        value = value._with_parts([torch.from_numpy(np.array(part)) for part in value._parts])
     if not isinstance(value.codes, Tensor):
         raise TypeError(
             f"{name} must be a QTensor of torch tensors or NumPy arrays, got {kind_of(value.codes)}"
@@ -339,4 +336,4 @@ def _moved(q: QTensor[Tensor], fn: Callable[[Tensor], Tensor]) -> QTensor[Tensor
         bits = part.view(torch.int32) if part.is_floating_point() else part
         moved = fn(bits)  # `Module.type` converts even integers.
         parts.append(moved.view(part.dtype) if moved.dtype == bits.dtype else part.to(like.device))
-    return _in_dtype(assemble(parts, q.scheme, q._dtype, q._padding), like.dtype)
+    return _in_dtype(q._with_parts(parts), like.dtype)

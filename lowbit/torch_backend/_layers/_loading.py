@@ -22,7 +22,8 @@ from lowbit.checkpoints._checkpoint import Model
 from lowbit.checkpoints._errors import CheckpointError
 from lowbit.checkpoints._packed import as_stored
 from lowbit.formats import FormatLike
-from lowbit.quantization._qtensor import _float_name, assemble
+from lowbit.quantization._qtensor import _float_name
+from lowbit.torch_backend._kernels import DTYPE_NAMES
 from lowbit.torch_backend._layers import _places
 from lowbit.torch_backend._layers._holding import pack, ready_to_save
 from lowbit.torch_backend._layers._places import Place
@@ -132,7 +133,7 @@ class _Loader:
     def _check(self, routes: Routes) -> None:
         for target, name in routes.direct.items():
             place, weight = self.places[target], self.weights[name]
-            self.misfits.compare(weight, place.tensor.shape, _name_of(self._dtype_of(place)))
+            self.misfits.compare(weight, place.tensor.shape, DTYPE_NAMES[self._dtype_of(place)])
             if place.is_packed and not _reading.stays_packed(weight):
                 self.misfits.add("the model is packed already, and the file is not, in", name)
         for name in _places.stray_meta_tensors(self.model):
@@ -200,16 +201,16 @@ class _Loader:
         weight, place = self.weights[name], self.places[target]
         dtype = self._dtype_of(place)
         if place.is_buffer or not _reading.stays_packed(weight):
-            return _as_tensor(_reading.read_values(weight, _name_of(dtype)), dtype)
-        q = as_stored(weight, _name_of(dtype))
+            return _as_tensor(_reading.read_values(weight, DTYPE_NAMES[dtype]), dtype)
+        q = as_stored(weight, DTYPE_NAMES[dtype])
         parts = [torch.from_numpy(part) for part in q._parts]
-        return PackedWeight.of(assemble(parts, q.scheme, q._dtype, q._padding), weight.transposed)
+        return PackedWeight.of(q._with_parts(parts), weight.transposed)
 
     def _dtype_of(self, place: Place) -> torch.dtype:
         if self.dtype is None or not place.tensor.is_floating_point():
             return place.tensor.dtype
         if self.is_transformers and _transformers.keeps_float32(
-            self.model, place.name, _name_of(self.dtype)
+            self.model, place.name, DTYPE_NAMES[self.dtype]
         ):
             return torch.float32
         # Rounded frequencies would turn far positions by the wrong angle.
@@ -248,10 +249,6 @@ def _parameter(old: Any, values: Tensor, refills: bool) -> nn.Parameter:
     return old
 
 
-def _name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def _as_tensor(values: NDArray[Any], dtype: torch.dtype) -> Tensor:
     """By way of bytes, since torch takes no NumPy bfloat16."""
     if values.size == 0:
@@ -266,4 +263,4 @@ def _owned(tensor: Tensor) -> Tensor:
         return tensor if is_whole else tensor.clone(memory_format=torch.contiguous_format)
     q = tensor.stored
     parts = [_owned(q.codes), *[part.clone() for part in q._parts[1:]]]
-    return PackedWeight.of(assemble(parts, q.scheme, q._dtype, q._padding), tensor.is_transposed)
+    return PackedWeight.of(q._with_parts(parts), tensor.is_transposed)
