@@ -12,7 +12,7 @@ from lowbit.checkpoints._weights import Scaling, Weight
 from lowbit.formats import E8M0
 from lowbit.quantization import QTensor, Scheme
 from lowbit.quantization._plan import codes_shape, for_rank, scales_shape
-from lowbit.quantization._scheme import BY_SPEC
+from lowbit.quantization._scheme import named
 
 _SQUARE = 128
 
@@ -30,7 +30,7 @@ def as_stored(weight: Weight, dtype: str = "float32") -> QTensor[NDArray[Any]]:
         raise CheckpointError(f"{stored} is not quantized: read it with checkpoint[name]")
     codes = stored.read_bytes(0, stored.nbytes)
     if scaling is None:
-        scheme = _named(Scheme(stored.dtype))
+        scheme = named(Scheme(stored.dtype))
         return QTensor(codes.reshape(stored.shape), np.ones((), np.float32), scheme, dtype=dtype)
 
     scales, shape = scaling.scales.read(), scaling.shape
@@ -43,16 +43,12 @@ def as_stored(weight: Weight, dtype: str = "float32") -> QTensor[NDArray[Any]]:
     scale_format = E8M0 if scales.dtype == np.uint8 else scales.dtype
     global_scale = _global_scale(weight.name, scaling)
     block = _block(scaling, has_float_scales=scales.itemsize > 1)
-    scheme = _named(Scheme(scaling.element, block, scale_format, global_scale is not None))
+    scheme = named(Scheme(scaling.element, block, scale_format, global_scale is not None))
     # Stacked experts may have a single scale each.
     examples = len(shape) - 2 if block is None and scales.size > 1 else 0
     scales = scales.reshape(scales_shape(for_rank(scheme, len(shape)), shape, examples))
     codes = codes.reshape(codes_shape(scheme, shape))
     return QTensor(codes, scales, scheme, shape, global_scale=global_scale, dtype=dtype)
-
-
-def _named(scheme: Scheme) -> Scheme:
-    return BY_SPEC.get(scheme._spec, scheme)
 
 
 def _block(scaling: Scaling, has_float_scales: bool) -> tuple[int | None, int | None] | None:

@@ -20,7 +20,7 @@ from lowbit._typing import Array, Shape
 from lowbit.backend import Backend
 from lowbit.quantization._blocks import spread
 from lowbit.quantization._plan import for_rank
-from lowbit.quantization._scheme import BY_SPEC, Scheme
+from lowbit.quantization._scheme import Scheme, named
 
 _ALL = slice(None)
 
@@ -197,9 +197,8 @@ def _row_by_row(packed: Packed) -> Packed:
     scales = xp.reshape(scales, (*scales.shape, *[1] * (len(shape) - scales.ndim)))
     scales = spread(xp, scales, len(shape) - 2, down, shape[-2])
     scales = xp.broadcast_to(scales, (*shape[:-1], scales.shape[-1]))
-    scheme = Scheme(scheme.element, (1, across), scheme.scale, scheme.global_scale)
     parts = [codes, xp.asarray(scales, copy=True), *global_scale]
-    return Packed(parts, BY_SPEC.get(scheme._spec, scheme), shape)
+    return Packed(parts, named(scheme._with_block((1, across))), shape)
 
 
 def _rows_join(pieces: Sequence[Packed], axis: int) -> bool:

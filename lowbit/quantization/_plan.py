@@ -86,7 +86,7 @@ def for_rank(scheme: Scheme, ndim: int) -> Scheme:
     """The scheme as it applies to `ndim` axes: a vector is one row, under vmap too."""
     if ndim > 1 or scheme.block is None or scheme.block[0] == 1:
         return scheme
-    return Scheme(scheme.element, (1, scheme.block[1]), scheme.scale, scheme.global_scale)
+    return scheme._with_block((1, scheme.block[1]))
 
 
 def least_rank(scheme: Scheme) -> int:

@@ -92,6 +92,9 @@ class Scheme:
     def __reduce__(self) -> tuple[type[Scheme], tuple[object, ...]]:
         return Scheme, (self.element, self.block, self.scale, self.global_scale, self.name)
 
+    def _with_block(self, block: Sequence[int | None]) -> Scheme:
+        return Scheme(self.element, block, self.scale, self.global_scale)
+
     @property
     def _has_float32_scales(self) -> bool:
         return self.scale.bits == 32
@@ -161,7 +164,7 @@ NAMED_SCHEMES = {
         Scheme(E2M1, 16, E4M3, global_scale=True, name="nvfp4"),
     )
 }
-BY_SPEC = {scheme._spec: scheme for scheme in NAMED_SCHEMES.values()}
+_BY_SPEC = {scheme._spec: scheme for scheme in NAMED_SCHEMES.values()}
 
 
 def as_scheme(scheme: SchemeLike) -> Scheme:
@@ -180,10 +183,15 @@ def as_scheme(scheme: SchemeLike) -> Scheme:
     return NAMED_SCHEMES[scheme.lower()]
 
 
+def named(scheme: Scheme) -> Scheme:
+    """The named scheme that stores the same, if there is one."""
+    return _BY_SPEC.get(scheme._spec, scheme)
+
+
 def from_spec(spec: str) -> Scheme:
     """The inverse of `Scheme._spec`, which saved tensors and saved programs hold."""
-    if spec in BY_SPEC:
-        return BY_SPEC[spec]
+    if spec in _BY_SPEC:
+        return _BY_SPEC[spec]
     try:
         element, sides, scale, *rest = spec.split("/")
         block = [None if side == "all" else int(side) for side in sides.split("x")]

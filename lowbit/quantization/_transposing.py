@@ -6,7 +6,7 @@ from typing import Any
 
 from lowbit._typing import ArrayT
 from lowbit.quantization._qtensor import QTensor, assemble, padding_of
-from lowbit.quantization._scheme import BY_SPEC, Scheme
+from lowbit.quantization._scheme import named
 from lowbit.rounding import pack, unpack
 
 
@@ -26,9 +26,9 @@ def transposed(q: QTensor[ArrayT]) -> QTensor[ArrayT]:
     else:
         codes = codes.mT
     if scheme.block is not None:
-        scheme = Scheme(scheme.element, scheme.block[::-1], scheme.scale, scheme.global_scale)
+        scheme = scheme._with_block(scheme.block[::-1])
         scales = scales.mT
     # Reshaping to a vector and back lays them out in rows.
     parts = [part.reshape(-1).reshape(part.shape) for part in (codes, scales, *global_scale)]
     padding = padding_of(scheme, q.shape[:-1])
-    return assemble(parts, BY_SPEC.get(scheme._spec, scheme), q._dtype, padding)
+    return assemble(parts, named(scheme), q._dtype, padding)
