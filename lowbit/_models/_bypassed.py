@@ -18,9 +18,9 @@ from types import CodeType
 from typing import Any, NamedTuple
 
 from lowbit._models._choice import Layer
+from lowbit.checkpoints._errors import some
 
 _FACTS = {"shape", "size", "ndim", "dtype", "device"}  # Reading these multiplies nothing.
-_NAMED = 3  # How many layers a warning names.
 
 
 class _Chain(NamedTuple):
@@ -48,11 +48,10 @@ def warn_of_bypassed(layers: Sequence[Layer[Any]], modules: Mapping[str, object]
 
     bypassed = [layer.name for layer in layers if layer.path and is_bypassed(layer)]
     if bypassed:
-        more = f" and {len(bypassed) - _NAMED} more" if len(bypassed) > _NAMED else ""
         warnings.warn(
-            f"the model uses the weight of {', '.join(bypassed[:_NAMED])}{more} without calling "
-            "the layer, so no recipe reaches that product and it stays wide: call the layer, or "
-            "leave it out with skip=",
+            f"the model uses the weight of {some(bypassed)} without calling the layer, so no "
+            "recipe reaches that product and it stays wide: call the layer, or leave it out with "
+            "skip=",
             stacklevel=3,
         )
 

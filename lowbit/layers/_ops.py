@@ -15,7 +15,7 @@ from lowbit._typing import Array
 from lowbit.backend import Backend
 from lowbit.layers import _native, _panels
 from lowbit.layers._plan import Product, check_operands, operands, weight_shape
-from lowbit.quantization._native import attributes
+from lowbit.quantization._native import attributes, three_operands
 from lowbit.quantization._ops import cuts
 from lowbit.quantization._plan import Quantization
 
@@ -71,9 +71,10 @@ class _Linear(Op[Product]):
         dtypes = [FLOAT_DTYPES.index(backend.dtype_name(each)) for each in (x, bias)]
         layout = np.array([plan.transposed, math.prod(x.shape[:-1]), *dtypes], np.int64)
         weight = attributes(Quantization(plan.scheme, "float32"), weight_shape(call), 0)
-        always_three = [*parts, parts[1]][:3]
         results = self.results(backend, call)
-        return launch(results, x, *always_three, bias, in_place=None, layout=layout, **weight)
+        return launch(
+            results, x, *three_operands(parts), bias, in_place=None, layout=layout, **weight
+        )
 
     def variables(self, call: _Call) -> Sequence[int]:
         has_bias = operands(call.plan, call.arrays)[2] is not None

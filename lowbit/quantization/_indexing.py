@@ -21,6 +21,7 @@ from lowbit.backend import Backend
 from lowbit.quantization._blocks import spread
 from lowbit.quantization._plan import for_rank
 from lowbit.quantization._scheme import Scheme, named
+from lowbit.rounding._fields import bytes_for
 
 _ALL = slice(None)
 
@@ -136,7 +137,7 @@ def _columns(packed: Packed, item: object) -> Packed:
             f"the last axis of {packed.scheme.name} takes only a slice, with no step, that starts "
             f"on a block and cuts no byte of codes, got {item!r:.80}: index dequantize()'s result"
         )
-    of_codes = slice(start * bits // 8, (stop * bits + 7) // 8)
+    of_codes = slice(start * bits // 8, bytes_for(stop, bits))
     of_scales = _ALL if side is None else slice(start // side, (stop + side - 1) // side)
     parts = _indexed(packed.parts, axis, of_codes, of_scales)
     return Packed(parts, packed.scheme, (*packed.shape[:-1], stop - start))

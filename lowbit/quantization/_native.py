@@ -110,6 +110,11 @@ def attributes(plan: Quantization, shape: Sequence[int], examples: int) -> dict[
     return {"plan": np.array(fields(plan), np.int32), "grid": np.array(sizes, np.int64)}
 
 
+def three_operands(parts: Sequence[Array]) -> list[Array]:
+    """A handler always has a place for a global scale. Without one it ignores what is there."""
+    return [*parts, parts[1]][:3]
+
+
 def can_fill(backend: Backend, out: Any, parts: Sequence[Any]) -> bool:
     """Whether `out` is contiguous, and it and the parts lie apart in memory that the core reads."""
     host = backend._host(out)

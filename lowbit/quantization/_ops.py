@@ -129,9 +129,9 @@ class _Dequantize(Op[Quantization]):
 
     def custom_call(self, backend: Backend, call: _Call, launch: Launch) -> list[Array]:
         examples = _plan.examples_in(call.plan.scheme, call.arrays)
-        always_three = [*call.arrays, call.arrays[1]][:3]
+        parts = _native.three_operands(call.arrays)
         attributes = _native.attributes(call.plan, call.shape, examples)
-        return launch(self.results(backend, call), *always_three, in_place=None, **attributes)
+        return launch(self.results(backend, call), *parts, in_place=None, **attributes)
 
     def splits(self, call: _Call) -> list[Split]:
         every = [cuts(call.plan.scheme, axis) for axis in range(-len(call.shape), 0)]

@@ -16,6 +16,7 @@ from lowbit._typing import Array, Shape
 from lowbit.backend import Backend
 from lowbit.formats import E8M0
 from lowbit.quantization._scheme import Scheme, from_spec
+from lowbit.rounding._fields import bytes_for
 
 RULES = ("default", "ceil", "mse")
 
@@ -98,7 +99,7 @@ def least_rank(scheme: Scheme) -> int:
 
 def codes_shape(scheme: Scheme, shape: Sequence[int]) -> Shape:
     bits = scheme.element.bits
-    return tuple(shape) if bits >= 8 else (*shape[:-1], (shape[-1] * bits + 7) // 8)
+    return tuple(shape) if bits >= 8 else (*shape[:-1], bytes_for(shape[-1], bits))
 
 
 def scales_shape(scheme: Scheme, shape: Sequence[int], examples: int = 0) -> Shape:

@@ -372,7 +372,7 @@ def padding_of(scheme: Scheme, shape: Sequence[int]) -> int:
     bits = scheme.element.bits
     if bits >= 8:
         return 0
-    spare = (shape[-1] * bits + 7) // 8 * 8 // bits - shape[-1]
+    spare = _plan.codes_shape(scheme, shape)[-1] * 8 // bits - shape[-1]
     # A plain int, even where the shape is symbolic.
     for count in range(7):
         if count == spare:

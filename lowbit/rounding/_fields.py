@@ -16,6 +16,11 @@ def grain(bits: int) -> tuple[int, int]:
     return 8 // common, bits // common
 
 
+def bytes_for(count: int, bits: int) -> int:
+    """How many a row of `count` codes takes."""
+    return (count * bits + 7) // 8
+
+
 def regroup(backend: Backend, fields: Array, width: int, new_width: int, count: int) -> Array:
     """Reads rows of `width`-bit fields as one bit stream, and cuts `count` new fields from each."""
     xp = backend.xp

@@ -105,7 +105,7 @@ class _Regroup(Op[Regrouping]):
         if (
             backend.dtype_name(x) != "uint8"
             or not 0 < x.ndim == len(shape)
-            or (*rows[0][:-1], (rows[0][-1] * call.plan.bits + 7) // 8) != tuple(rows[1])
+            or (*rows[0][:-1], _fields.bytes_for(rows[0][-1], call.plan.bits)) != tuple(rows[1])
         ):
             raise ValueError(f"{call.plan} can't make {shape} of {x.dtype} {tuple(x.shape)}")
 

@@ -10,6 +10,7 @@ from lowbit._typing import Array, ArrayT
 from lowbit.backend import Backend
 from lowbit.formats import Format, FormatLike, _as_format
 from lowbit.rounding import _checks
+from lowbit.rounding._fields import bytes_for
 from lowbit.rounding._ops import REGROUP
 
 
@@ -29,7 +30,7 @@ def pack(codes: ArrayT, fmt: FormatLike) -> ArrayT:
             f"codes must be below {2**fmt.bits} for {fmt.name}, got {_largest(backend, codes)}: "
             "encode them in this format, and pack them only once"
         )
-    shape = (*codes.shape[:-1], _bytes_for(length, fmt))
+    shape = (*codes.shape[:-1], bytes_for(length, fmt.bits))
     return backend._run(REGROUP, Call(Regrouping(True, fmt.bits), [codes], shape=shape))[0]
 
 
@@ -45,7 +46,7 @@ def unpack(packed: ArrayT, fmt: FormatLike, size: int | None = None) -> ArrayT:
     """
     backend, fmt, length = _checked("packed", packed, fmt)
     size = length * 8 // fmt.bits if size is None else as_int("size", size, "None")
-    if size < 0 or _bytes_for(size, fmt) != length:
+    if size < 0 or bytes_for(size, fmt.bits) != length:
         raise ValueError(
             f"size={size} does not fit packed, whose rows of {length} bytes hold "
             f"{max(0, (length - 1) * 8 // fmt.bits + 1)} to {length * 8 // fmt.bits} codes of "
@@ -68,7 +69,3 @@ def _checked(argument: str, array: Array, fmt: FormatLike) -> tuple[Backend, For
 
 def _largest(backend: Backend, codes: Array) -> int:
     return 0 if 0 in codes.shape else int(backend.xp.max(codes))
-
-
-def _bytes_for(count: int, fmt: Format) -> int:
-    return (count * fmt.bits + 7) // 8

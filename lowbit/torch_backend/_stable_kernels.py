@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, empty_like
 
 from lowbit import _native
+from lowbit._stream import row_major
 from lowbit._typing import Shape
 from lowbit.stable._errors import ExponentOverflow
 from lowbit.stable._ops import MATMUL, TO_PLAIN, broadcast, compiled
@@ -27,12 +28,8 @@ DTYPES = (torch.float32, torch.float64)
 _SMALL = 2**12  # Up to here a result is made like a kept tensor, which is quicker than by shape.
 
 
-def dense_strides(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 def is_contiguous(shape: Shape, strides: Shape) -> bool:
-    return all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape)))
+    return all(n == 1 or a == b for n, a, b in zip(shape, strides, row_major(shape)))
 
 
 class Prepared(NamedTuple):

@@ -22,7 +22,7 @@ from lowbit._arguments import kind_of
 from lowbit._models._packing import keys_by_name
 from lowbit._typing import Key
 from lowbit.quantization import QTensor, Scheme, quantize
-from lowbit.quantization._portable import spread
+from lowbit.quantization._blocks import spread
 from lowbit.rounding import decode, encode, pack
 from lowbit.torch_backend._layers._holding import packings
 from lowbit.torch_backend._layers._weight import PackedWeight

@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from lowbit import _native
+from lowbit._stream import row_major
 from lowbit._typing import Shape
 from lowbit.stable._api import mixed_frameworks
 from lowbit.stable._numbers import Real, number
@@ -30,7 +31,7 @@ from lowbit.torch_backend._kernels import threads
 from lowbit.torch_backend._stable._conversions import StabilizingMode
 from lowbit.torch_backend._stable._functions import is_big_int
 from lowbit.torch_backend._stable._storage import Layout, Stored, from_number, keep_layout
-from lowbit.torch_backend._stable_kernels import DTYPES, dense_strides, is_contiguous, prepared
+from lowbit.torch_backend._stable_kernels import DTYPES, is_contiguous, prepared
 from lowbit.torch_backend._state import PLAIN_TYPES
 from lowbit.torch_backend._tensors import TENSORS
 
@@ -72,7 +73,7 @@ def _prepared(
             return None
         sizes = tuple(map(math.prod, (shape, a, b)))
     run, _, make_mantissas, make_exponents = prepared(operation, dtype, shape, sizes)
-    return run, (dtype, shape, dense_strides(shape)), make_mantissas, make_exponents
+    return run, (dtype, shape, row_major(shape)), make_mantissas, make_exponents
 
 
 @functools.lru_cache(maxsize=256)
