@@ -280,6 +280,3 @@ class Backend(ABC):
     def _solve_triangular(self, a: Any, b: Any, lower: bool, unit: bool) -> Any:
         """x in a @ x = b, of plain floats."""
         raise NotImplementedError
-
-    def _arange(self, count: int, like: Any) -> Any:
-        return self.xp.arange(count, device=self.device(like))

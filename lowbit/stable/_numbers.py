@@ -98,7 +98,7 @@ class _Arithmetic:
 
     def arange(self, count: int) -> Any:
         """Indices on the device of these numbers."""
-        return self.real.backend._arange(count, self.real.mantissa)
+        return self.xp.arange(count, device=self.real.backend.device(self.real.mantissa))
 
 
 class Real(_Arithmetic):
