@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar, Union
 
@@ -11,6 +11,8 @@ from lowbit.checkpoints._selection import HEADS, Patterns, named_role
 
 ModuleT = TypeVar("ModuleT")
 PatternsLike = Union[str, Iterable[str]]
+Held = tuple[str, object, object]
+"""A tensor's name, the tensor, and the module that holds it under that name."""
 
 # What torch.compile, checkpointing, DistributedDataParallel and peft add to a layer's name.
 _WRAPPERS = re.compile(
@@ -61,17 +63,19 @@ def joined(path: str, name: str) -> str:
 
 def choose(
     layers: Sequence[Layer[ModuleT]],
-    names: Sequence[str],
-    tied: Collection[str],
+    tensors: Iterable[Held],
     skip: PatternsLike,
     include: PatternsLike,
 ) -> list[Layer[ModuleT]]:
     """Each chosen layer once. A module with several names is in `layers` under each of them.
 
-    Args:
-        names: Those of all the model's tensors. A pattern must match one.
-        tied: The names of the weights that another module has too.
+    `tensors` are all of the model's, likewise. A pattern must match one.
     """
+    holders: dict[int, dict[str, int]] = {}
+    for name, tensor, holder in tensors:
+        holders.setdefault(id(tensor), {})[name] = id(holder)
+    names = [name for each in holders.values() for name in each]
+    tied = {name for each in holders.values() if len(set(each.values())) > 1 for name in each}
     skipped = Patterns("skip", skip).matching(names, [f"{head}.weight" for head in HEADS])
     included = Patterns("include", include).matching(names)
     aliases: dict[tuple[int, str], list[Layer[ModuleT]]] = {}

@@ -21,11 +21,8 @@ def chosen(model: nnx.Module, skip: PatternsLike, include: PatternsLike) -> list
 def chosen_among(
     model: nnx.Module, found: list[Layer[nnx.Module]], skip: PatternsLike, include: PatternsLike
 ) -> list[Layer[nnx.Module]]:
-    owners: dict[int, dict[str, int]] = {}
-    for path, holder, attribute, variable in variables(model):
-        owners.setdefault(id(variable), {})[joined(path, attribute)] = id(holder)
-    tied = {name for each in owners.values() if len(set(each.values())) > 1 for name in each}
-    return choose(found, [name for each in owners.values() for name in each], tied, skip, include)
+    tensors = [(joined(path, name), x, holder) for path, holder, name, x in variables(model)]
+    return choose(found, tensors, skip, include)
 
 
 def layers(model: nnx.Module) -> list[Layer[nnx.Module]]:

@@ -20,14 +20,13 @@ def chosen(
     The model may multiply by a layer's weight without calling it, as `nn.MultiheadAttention` does.
     """
     found = [layer for layer in layers(model) if embeddings or not layer.is_embedding]
-    owners: dict[int, dict[str, int]] = {}
-    for path, module in model.named_modules(remove_duplicate=False):
-        for name, parameter in module.named_parameters(path, False, remove_duplicate=False):
-            owners.setdefault(id(parameter), {})[name] = id(module)
-    tied = {name for each in owners.values() if len(set(each.values())) > 1 for name in each}
-    names = [name for each in owners.values() for name in each]
-    names += [name for name, _ in model.named_buffers(remove_duplicate=False)]
-    return choose(found, names, tied, skip, include)
+    tensors = [
+        (name, tensor, module)
+        for path, module in model.named_modules(remove_duplicate=False)
+        for named in (module.named_parameters, module.named_buffers)
+        for name, tensor in named(path, False, remove_duplicate=False)
+    ]
+    return choose(found, tensors, skip, include)
 
 
 def layers(model: nn.Module) -> list[Layer[nn.Module]]:
