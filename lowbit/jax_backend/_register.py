@@ -9,10 +9,8 @@ None of that is known sooner, which is why an operator is a primitive and not a 
 from __future__ import annotations
 
 import functools
-import importlib
-import math
 from collections.abc import Sequence
-from typing import Any, Callable, Generic, NamedTuple
+from typing import Any, Generic, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -26,7 +24,7 @@ from lowbit._op import Call, Op, Plan
 from lowbit._stream import Stream
 from lowbit._typing import Shape
 from lowbit.backend import Backend
-from lowbit.jax_backend import _internals, _keys, _xla
+from lowbit.jax_backend import _internals, _keys, _shards, _xla
 
 
 class _Settings(NamedTuple):
@@ -81,12 +79,12 @@ class _Operator(Generic[Plan]):
         meshes = [jax.typeof(x).sharding.mesh for x in operands]
         mesh = next((each for each in meshes if not each.empty), meshes[0])
         if mesh.manual_axes and self.op.maps_first:
-            operands = tuple(varying_with(x, operands) for x in operands)
+            operands = tuple(_shards.varying_with(x, operands) for x in operands)
         if self.op.elementwise or not mesh.explicit_axes:
             return bind(*operands)
         call = self._call(settings, operands)
         shapes = [shape for shape, _ in self.op.results(self.backend, call)]
-        return _partitioned(bind, mesh, self._spec(call), shapes)(*operands)
+        return _shards.partitioned(bind, mesh, self._spec(call), shapes)(*operands)
 
     def _spec(self, call: Call[Plan]) -> Sequence[Any]:
         """How the results are split on a mesh with explicit axes: as the first array is.
@@ -209,42 +207,3 @@ def declaration(equation: JaxprEqn, operands: Sequence[Any]) -> tuple[Op[Any], C
     if operator is None or operator.primitive is not equation.primitive:
         return None
     return operator.op, operator._call(equation.params["settings"], operands)
-
-
-def varying_with(x: jax.Array, others: Sequence[jax.Array]) -> jax.Array:
-    """Inside shard_map: `x`, typed as differing among devices wherever one of `others` does."""
-    for other in others:
-        x = jnp.where(jnp.ones_like(other, bool, shape=()), x, x)
-    return x
-
-
-def _partitioned(
-    function: Callable[..., list[jax.Array]], mesh: Any, spec: Sequence[Any], shapes: list[Shape]
-) -> Callable[..., list[jax.Array]]:
-    """For a mesh with explicit axes: leaves it to XLA how to split the work of `function`.
-
-    The results, of these `shapes`, are split by `spec` along each axis that allows.
-    """
-    results = [fitted(mesh, spec, shape) for shape in shapes]
-    home = "jax.sharding" if hasattr(jax.sharding, "auto_axes") else "jax.experimental.shard"
-    auto_axes = importlib.import_module(home).auto_axes
-    return auto_axes(function, axes=mesh.explicit_axes, out_sharding=results)
-
-
-def partitioned_like(
-    x: jax.Array, function: Callable[..., Any], shapes: list[Shape]
-) -> Callable[..., list[jax.Array]]:
-    """`function`, with results of these `shapes` split as `x` is, if its mesh has explicit axes."""
-    sharding = jax.typeof(x).sharding
-    is_explicit = sharding.mesh.explicit_axes
-    return _partitioned(function, sharding.mesh, sharding.spec, shapes) if is_explicit else function
-
-
-def fitted(mesh: Any, spec: Sequence[Any], shape: Shape) -> NamedSharding:
-    """It splits an array of `shape` by `spec` along each axis that allows."""
-
-    def kept(names: str | tuple[str, ...] | None, size: int) -> object:
-        each = (names,) if isinstance(names, str) else names or ()
-        return None if size % math.prod(mesh.shape[name] for name in each) else names
-
-    return NamedSharding(mesh, PartitionSpec(*map(kept, spec, shape)))

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.sharding import NamedSharding
 
-from lowbit.jax_backend import _register
+from lowbit.jax_backend import _shards
 from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.optimizers import _blocks
 
@@ -69,16 +69,14 @@ def encoded(mu: Array, nu: Array) -> list[Array]:
     """The 8-bit state that is nearest to these moments."""
     axes = _blocks.row_axes(mu.shape)
     shapes = [mu.shape] * 2 + [_blocks.scales_shape(mu.shape, axes)] * 2
-    return _register.partitioned_like(mu, lambda *x: _blocks.encoded(ARRAYS, x, axes), shapes)(
-        mu, nu
-    )
+    return _shards.partitioned_like(mu, lambda *x: _blocks.encoded(ARRAYS, x, axes), shapes)(mu, nu)
 
 
 @jax.jit
 def decoded(*state: Array) -> list[Array]:
     shape = state[0].shape
     decode = functools.partial(_blocks.decoded, ARRAYS, axes=_blocks.row_axes(shape))
-    return _register.partitioned_like(state[0], lambda *x: decode(x), [shape] * 2)(*state)
+    return _shards.partitioned_like(state[0], lambda *x: decode(x), [shape] * 2)(*state)
 
 
 def _zero_codes(x: Array) -> Array:
@@ -90,10 +88,10 @@ def _zero_scales(x: Array) -> Array:
     """They are sharded as `x` is, as far as their shape allows."""
     shape = _blocks.scales_shape(jnp.shape(x), _blocks.row_axes(jnp.shape(x)))
     if isinstance(x, jax.core.Tracer):
-        return _register.partitioned_like(x, lambda: [jnp.zeros(shape, jnp.uint8)], [shape])()[0]
+        return _shards.partitioned_like(x, lambda: [jnp.zeros(shape, jnp.uint8)], [shape])()[0]
     sharding = getattr(x, "sharding", None)
     if not isinstance(sharding, NamedSharding):
         return jnp.zeros(shape, jnp.uint8)
     return jnp.zeros(
-        shape, jnp.uint8, device=_register.fitted(sharding.mesh, [*sharding.spec], shape)
+        shape, jnp.uint8, device=_shards.fitted(sharding.mesh, [*sharding.spec], shape)
     )
