@@ -81,10 +81,10 @@ def named(holder: object) -> dict[str, Any]:
 def _parts(value: object) -> list[tuple[str, object]]:
     if isinstance(value, Mapping):
         return [(str(key), each) for key, each in value.items()]
-    children = _children(value, consume=False)
     if isinstance(value, _COLLECTIONS):
-        return [(str(place), each) for place, each in enumerate(children)]
-    names = ["" if name.startswith("_") else name for name in getattr(value, "__dict__", {})]
+        return [(str(place), each) for place, each in enumerate(_children(value, False))]
+    children = _children(value, for_values=True)
+    names = ["" if name.startswith("_") else name for name in _attributes(value, for_values=True)]
     return list(zip([*names, *[""] * len(children)], children))
 
 
@@ -158,11 +158,17 @@ def _is_leaf(value: object) -> bool:
     return foreign or kind is array.array or is_stensor(value) or is_qtensor(value)
 
 
-def _children(value: object, consume: bool) -> list[object]:
+def _children(value: object, for_values: bool) -> list[object]:
     if isinstance(value, Mapping):
         return list(value.values())
     if isinstance(value, _COLLECTIONS):
-        return list(value) if consume or not isinstance(value, Iterator) else []
+        return list(value) if for_values or not isinstance(value, Iterator) else []
     slots = [name for kind in type(value).__mro__ for name in getattr(kind, "__slots__", ())]
     named = [getattr(value, name, None) for name in slots if not name.startswith("__")]
-    return [*getattr(value, "__dict__", {}).values(), *named]
+    return [*_attributes(value, for_values).values(), *named]
+
+
+def _attributes(value: Any, for_values: bool) -> Mapping[str, object]:
+    if for_values and hasattr(type(value), "_with_whole_weights"):  # A packed torch module.
+        return value._with_whole_weights()
+    return getattr(value, "__dict__", {})

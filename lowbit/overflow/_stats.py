@@ -104,13 +104,11 @@ def tensor_stats(x: Any, fmt: FormatLike | None = None) -> TensorStats | dict[st
     """
     target = None if fmt is None else _as_format(fmt, "fmt")
     if isinstance(x, Mapping) or (callable(x) and not isinstance(x, _FUNCTIONS)):
-        arrays = {
-            name: each.dequantize() if _nests.is_qtensor(each) else each
+        arrays = (  # One at a time, so that a packed model is never wide.
+            (name, each.dequantize() if _nests.is_qtensor(each) else each)
             for name, each in _nests.named(x).items()
-        }
-        return {
-            name: tensor_stats(each, target) for name, each in arrays.items() if _is_float(each)
-        }
+        )
+        return {name: tensor_stats(each, target) for name, each in arrays if _is_float(each)}
     if _stensors.is_unlimited(x):
         return TensorStats(*_stensors.stats(x, target, _EXPONENTS))
     backend = find_backend("x", x)

@@ -11,8 +11,10 @@ import numpy as np
 import pytest
 import torch
 
+import lowbit
 from lowbit import detect_overflow, quantize, stensor, tensor_stats
 from tests.frameworks import dtype_of
+from tests.versions import require
 
 DTYPES = ["float8_e4m3fn", "float8_e5m2", "float8_e5m2fnuz", "float16", "bfloat16", "float32"]
 
@@ -149,6 +151,32 @@ def test_a_quantized_tensor_is_read_by_its_values(scheme, warned):
     assert warned() == []
     x[1, 3] = math.nan
     assert detect_overflow([quantize(x, scheme)])
+
+
+@pytest.mark.parametrize("scheme", ["fp8_row", "mxfp4", "nvfp4"])
+def test_a_packed_model_is_read_by_its_values(scheme, warned):
+    model = torch.nn.Sequential(torch.nn.Linear(32, 2), torch.nn.Linear(2, 2))
+    model[0].weight.data[1, 3], model[1].weight.data[0, 0] = math.nan, 6
+    lowbit.torch_backend.quantize_model(model, scheme)
+    for _ in ("before its first call", "and after"):
+        assert detect_overflow(model, "m")
+        assert warned() == ["m has nans", "m: in 0.weight"]
+        stats = tensor_stats(model)
+        assert list(stats) == ["0.weight", "0.bias", "1.weight", "1.bias"]
+        assert stats["1.weight"].absmax == pytest.approx(6)
+        model(torch.ones(32))
+
+
+def test_a_packed_flax_model_too(warned):
+    require("flax", (0, 12))
+    from flax import nnx
+
+    model = nnx.Linear(32, 2, rngs=nnx.Rngs(0))
+    model.kernel[3, 1] = math.nan
+    lowbit.jax_backend.quantize_model(model, "mxfp4")
+    assert detect_overflow(model, "m")
+    assert warned() == ["m has nans", "m: in kernel"]
+    assert {name: int(each.nan) for name, each in tensor_stats(model).items()}["kernel"] == 32
 
 
 def test_a_flax_module():

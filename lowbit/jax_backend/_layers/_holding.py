@@ -23,7 +23,7 @@ from lowbit.jax_backend import _shards
 from lowbit.jax_backend._layers._choice import is_general, matrix_shape
 from lowbit.jax_backend._layers._use_recipe import end_recipe
 from lowbit.layers._api import packed_product
-from lowbit.quantization import QTensor
+from lowbit.quantization import QTensor, Scheme
 from lowbit.quantization._qtensor import PART_NAMES, assemble, parse_header
 from lowbit.quantization._transposing import transposed
 
@@ -80,6 +80,13 @@ class PackedVariable(_Parts):
     def get_value(self) -> Array:
         values = self.stored.dequantize()
         return (values.mT if self.is_transposed else values).reshape(self.shape)
+
+    # By these two, `detect_overflow` and `tensor_stats` know to read its values, and not its codes.
+    dequantize = get_value
+
+    @property
+    def scheme(self) -> Scheme:
+        return self.stored.scheme
 
     def set_value(self, _: object) -> NoReturn:
         _refuse_write()

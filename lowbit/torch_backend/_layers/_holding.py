@@ -92,6 +92,13 @@ class Holder(nn.Module):
         packing = self._packings[attribute]
         self._store(attribute, q, packing.is_transposed, packing.was_conv1d)
 
+    def _with_whole_weights(self) -> dict[str, object]:
+        """Its attributes for `detect_overflow` and `tensor_stats`, to which a code says nothing."""
+        parts = [name for packing in self._packings.values() for name in packing.buffers]
+        buffers = {name: x for name, x in self._buffers.items() if name not in parts}
+        weights = {name: self._packed_weight(name) for name in self._packings}
+        return {**weights, **vars(self), "_buffers": buffers, "_packings": None}
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in vars(self).get("_packings", ()):
             super().__setattr__(name, value)
