@@ -24,6 +24,7 @@ _EXACT = set(
     str.split(
         "fmod remainder rem round nextafter nan_to_num reduce_precision bitcast_convert_type "
         "pmax pmin lowbit_convert lowbit_quantize lowbit_fake_quantize lowbit_regroup "
+        "lowbit_dequantize "
         "erfinv erf_inv special_ndtri elu celu hardshrink softshrink hardsigmoid hardswish "
         "hardshrink_backward softshrink_backward hardsigmoid_backward hardswish_backward _to_copy "
         "histc histogram _histogramdd_bin_edges _histogramdd_from_bin_cts _unique _aminmax "
@@ -34,6 +35,7 @@ _EXACT = set(
         "masked_scatter_backward _sparse_coo_tensor_with_dims_and_tensors sparse_compressed_tensor"
     )
 )
+PACKED_PRODUCTS = ("lowbit_linear", "lowbit_grouped_product")
 # They cross zero, or are polynomials, and never fade towards it.
 _ZEROS_EXACT = ("lgamma", "mvlgamma", "digamma", "sinc")
 _POLYNOMIAL = "_polynomial_"
@@ -97,6 +99,8 @@ def lost(
     narrow = xp.finfo(result.dtype).bits < 32  # There subnormals are everyday numbers.
     small = result == 0 if narrow else abs(result) < float(xp.finfo(result.dtype).smallest_normal)
     large = xp.isinf(result)
+    if name in PACKED_PRODUCTS:
+        return _lost_in_packed_product(xp, floats, result, small)
     if not pointwise:
         known = (count for count, starts in _DEGREES.items() if name.startswith(starts))
         degree = degree or next(known, _DEGREE)
@@ -111,6 +115,16 @@ def lost(
     if len(operands) == 1:  # The inverse functions have their roots and poles there.
         found = found & (abs(floats[0]) != 1)
     return found & _all_of([_is_ordinary(xp, x) for x in floats])
+
+
+def _lost_in_packed_product(xp: Any, floats: Sequence[Array], result: Array, small: Array) -> Any:
+    """The weight's size is hidden in its codes, so any new inf counts."""
+    x, *others = floats
+    least = float(xp.finfo(xp.float32).smallest_normal)  # The scale of a block of zeros.
+    others = [xp.where(each == least, 0, each) for each in others]
+    risks = [_is_extreme(xp, each, result, 2) for each in (x, *others)]
+    fades = small & xp.any(x != 0, axis=-1, keepdims=True) & functools.reduce(operator.or_, risks)
+    return fades | (xp.isinf(result) & _all_of([xp.all(xp.isfinite(each)) for each in floats]))
 
 
 def suspect(xp: Any, operands: Sequence[Array], result: Array) -> Any:

@@ -98,6 +98,8 @@ def _lost(operator: Operator, operands: Args, result: Tensor) -> Tensor | None:
         return None
     tensors = [x for x in _internals.tree_leaves(operands) if isinstance(x, Tensor)]
     tensors = [TENSORS._stored_values(x)[0] for x in tensors]
+    if (own := operator.namespace + name) in _losses.PACKED_PRODUCTS:
+        return _losses.lost(TENSORS.xp, own, tensors, result, pointwise)
     if operator.namespace != "aten":
         seen = is_readable(result)
         if operator.namespace != "lowbit" and (
