@@ -135,5 +135,7 @@ def test_those_that_read_values_are_tagged():
     def is_tagged(name):
         return torch.Tag.cudagraph_unsafe in getattr(torch.ops.lowbit, name).default.tags
 
-    assert all(map(is_tagged, ["_warn", "_stable_kernel", "_stable_matrix_exp"]))
+    assert all(
+        map(is_tagged, ["_warn", "_stable_kernel", "_stable_matrix_exp", "_grouped_product"])
+    )
     assert not any(map(is_tagged, ["_convert", "_convert_out", "_quantize", "_linear"]))

@@ -11,7 +11,7 @@ from torch import Tensor
 from lowbit.layers._api import packed_product
 from lowbit.quantization import QTensor
 from lowbit.quantization._qtensor import assemble, parse_header
-from lowbit.torch_backend._signatures import LIBRARY, TAGS
+from lowbit.torch_backend._signatures import LIBRARY, NOT_IN_CUDA_GRAPHS, TAGS
 
 
 def multiply(x: Tensor, q: QTensor[Tensor], bias: Tensor | None, is_in_out: bool) -> Tensor:
@@ -72,7 +72,7 @@ def _backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
 LIBRARY.define(
     "_grouped_product(Tensor x, Tensor ends, Tensor codes, Tensor scales, Tensor? global_scale, "
     "str header, bool is_in_out) -> Tensor",
-    tags=TAGS,
+    tags=TAGS + NOT_IN_CUDA_GRAPHS,  # It reads `ends`.
 )
 LIBRARY.impl("_grouped_product", _run, "CompositeExplicitAutograd")
 torch.library.register_fake("lowbit::_grouped_product", _shape_only, lib=LIBRARY)
