@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Generic, TypeVar, Union
@@ -100,6 +101,15 @@ def choose(
         for same in taken
         if not (keeps_wide and same[0].is_wide) or any(x.weight_name in included for x in same)
     ]
+
+
+def warn_if_none(layers: Sequence[Layer[ModuleT]], stacklevel: int) -> None:
+    if not layers:
+        warnings.warn(
+            "the model has no layer to quantize: embeddings, heads, routers and tied weights are "
+            "left alone unless include names them, and packed layers always",
+            stacklevel=stacklevel + 1,
+        )
 
 
 def _has_a_role(layer: Layer[ModuleT]) -> bool:

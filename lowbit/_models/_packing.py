@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import hashlib
-import warnings
 from collections.abc import Sequence
 from typing import Callable
 
-from lowbit._models._choice import Layer, ModuleT
+from lowbit._models._choice import Layer, ModuleT, warn_if_none
 from lowbit._typing import ArrayT, Key
 from lowbit.backend import Backend
 from lowbit.checkpoints._fused import fused_groups
@@ -44,12 +43,7 @@ def packed_weights(
     scheme = as_scheme(scheme)
     rule_of(scheme, scale_rule)
     key_of = keys_by_name(backend, rounding, key)
-    if not layers:
-        warnings.warn(
-            "the model has no layer to quantize: embeddings, heads, routers and tied weights are "
-            "left alone unless include names them, and packed layers always",
-            stacklevel=3,
-        )
+    warn_if_none(layers, stacklevel=3)
     by_name = {layer.weight_name: layer for layer in layers}
     packed: dict[str, QTensor[ArrayT]] = {}
 

@@ -187,6 +187,14 @@ def test_packing_takes_the_same_layers_and_ends_their_recipe(kind):
     assert use_recipe(model, None) == []
 
 
+def test_a_recipe_that_reaches_no_layer_warns():
+    model = nn.Sequential(nn.Linear(32, 8))
+    quantize_model(model, "mxfp4")
+    with pytest.warns(UserWarning, match="packed layers always") as caught:
+        assert use_recipe(model, "fp8") == []
+    assert caught[0].filename == __file__
+
+
 @pytest.mark.whole
 def test_trainer_resumes_bit_for_bit(tmp_path):
     def train(recipe, resume=None):

@@ -16,7 +16,7 @@ from jax import Array, lax
 
 from lowbit._arguments import as_uint64
 from lowbit._models._bypassed import warn_of_bypassed
-from lowbit._models._choice import Layer, PatternsLike
+from lowbit._models._choice import Layer, PatternsLike, warn_if_none
 from lowbit.jax_backend import _shards
 from lowbit.jax_backend._layers._choice import chosen_among, is_general, layers
 from lowbit.layers import Recipe, as_recipe, linear
@@ -64,6 +64,7 @@ def use_recipe(
     recipe = as_recipe(recipe)
     for layer in taken:
         _check_replaceable(layer)
+    warn_if_none(taken, stacklevel=2)
     nodes = nnx.iter_graph(model)
     warn_of_bypassed(taken, {".".join(map(str, path)): node for path, node in nodes})
     for layer in taken:

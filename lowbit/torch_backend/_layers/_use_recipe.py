@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from lowbit._arguments import as_uint64, signed
 from lowbit._models._bypassed import warn_of_bypassed
-from lowbit._models._choice import PatternsLike, joined
+from lowbit._models._choice import PatternsLike, joined, warn_if_none
 from lowbit.layers import Recipe, as_recipe, linear
 from lowbit.layers._recipes import RecipeLike
 from lowbit.layers._training import is_random
@@ -61,6 +61,7 @@ def use_recipe(
     if recipe is None:
         return _undo(model, skip)
     use = _Use(as_recipe(recipe), signed(seed, 64))
+    warn_if_none(taken, stacklevel=2)
     modules = dict(model.named_modules(remove_duplicate=False))
     served = {each.out_proj for each in modules.values() if _is_attention(each)}
     warn_of_bypassed([layer for layer in taken if layer.module not in served], modules)
