@@ -40,14 +40,16 @@ RANDOM = reference.random_bits((256, 256), KEY, OFFSET)
 
 
 @pytest.fixture(scope="module")
-def arm():
+def arm(pytestconfig):
     """The command that runs the driver, with the whole core built for aarch64."""
     emulator = tools.find("qemu-aarch64-static", "qemu-aarch64")
-    compiler, folder = tools.find("aarch64-linux-gnu-g++"), ROOT / "build" / "aarch64"
+    level = "-O3" if pytestconfig.getoption("--whole") else "-O1"  # It builds in half the time.
+    compiler, folder = tools.find("aarch64-linux-gnu-g++"), ROOT / "build" / f"aarch64{level}"
     settings = {
         "CMAKE_SYSTEM_NAME": "Linux",
         "CMAKE_SYSTEM_PROCESSOR": "aarch64",
         "CMAKE_CXX_COMPILER": compiler,
+        "CMAKE_CXX_FLAGS_RELEASE": f"{level} -DNDEBUG",
         "LOWBIT_PYTHON": "OFF",
         "LOWBIT_DRIVER": "ON",
         "LOWBIT_WERROR": "ON",
@@ -105,7 +107,7 @@ def test_neon_on_named_formats(arm, fmt):
 
 @pytest.mark.parametrize("isa", ["neon", "baseline"])
 def test_arm_on_user_formats(arm, isa, sample):
-    for number, fmt in sample(list(enumerate(user_formats()))[::13], 20):
+    for number, fmt in sample(list(enumerate(user_formats()))[::13], 20, whole=100):
         source, other = FLOATS[number % 4], FLOATS[number // 4 % 2]
         settings = [(source, MODES[number % 5], True), (other, "stochastic", False)]
         check([*arm, isa], cases_of(fmt, settings))

@@ -105,16 +105,22 @@ def test_overlapping_buffers(shift, name, isa):
     assert_same(framework.numpy(got).view(np.uint16), expected(x, lowbit.FP16))
 
 
+@pytest.fixture(scope="module")
+def large():
+    """A matrix that threads share, and the codes of it and of its transpose."""
+    x = values((1501, 1499))
+    return x, expected(x, offset=3), expected(x.T, offset=3)
+
+
 @pytest.mark.parametrize("count", [1, 2, 3, 7])
-def test_thread_counts(count, monkeypatch):
+def test_thread_counts(count, large, monkeypatch):
     import torch
 
     monkeypatch.setattr(_backend, "THREADS", _core.Threads.new(count))
-    x, before = values((1501, 1499)), torch.get_num_threads()
+    (x, *right), before = large, torch.get_num_threads()
     torch.set_num_threads(count)
     try:
-        for view in (lambda x: x, lambda x: x.T):
-            codes = expected(view(x), offset=3)
+        for view, codes in zip((lambda x: x, lambda x: x.T), right):
             for name in ("numpy", "torch"):
                 got = FRAMEWORKS[name].run(lambda x, view=view: encode(view(x), offset=3), x)
                 assert_same(got, codes)
