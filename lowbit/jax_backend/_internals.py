@@ -23,6 +23,7 @@ import jax
 import jax.experimental
 import jax.scipy.linalg
 import jax.scipy.special
+import numpy as np
 from jax.extend.core import ClosedJaxpr, Jaxpr, JaxprEqn, Primitive
 
 Params = Mapping[str, Any]
@@ -276,6 +277,24 @@ def fills_with_nan(equation: JaxprEqn) -> bool:
         return False
     mode, fill = (_parameter(equation.params, name) for name in ("mode", "fill_value"))
     return mode == jax.lax.GatherScatterMode.FILL_OR_DROP and (fill is None or bool(fill != fill))
+
+
+def guarded_callback(params: Params) -> dict[str, Any]:
+    """Those of a pure_callback that can't raise. Its one more result is NaN where it would have."""
+    callback, avals = (_parameter(params, name) for name in ("callback", "result_avals"))
+
+    def guarded(*args: object) -> list[object]:
+        try:
+            return [*callback(*args), np.float32(0)]
+        except Exception:
+            return [*(np.zeros(x.shape, x.dtype) for x in avals), np.float32("nan")]
+
+    flag = jax.core.ShapedArray((), np.dtype("float32"))
+    return {**params, "callback": guarded, "result_avals": (*avals, flag)}
+
+
+def whole_exponent(equation: JaxprEqn) -> int | None:
+    return _parameter(equation.params, "y") if equation.primitive.name == "integer_pow" else None
 
 
 def is_draw(equation: JaxprEqn) -> bool:

@@ -18,6 +18,8 @@ import jax
 
 from lowbit.overflow import _nests
 
+Setting = tuple[object, str, object]  # An object's path, and an attribute's name and value.
+
 
 def module() -> Any:
     """`flax.nnx`, or None if it is not imported."""
@@ -80,6 +82,28 @@ def changed(objects: Sequence[object], before: Sequence[object]) -> object:
     known, state = set(map(id, before)), module().to_flat_state(split(objects)[1])
     new = [(path, x) for path, x in state if not known.issuperset(map(id, jax.tree.leaves(x)))]
     return module().from_flat_state(new)
+
+
+def _parts(objects: Sequence[object]) -> dict[object, object]:
+    found = module().iter_graph(tuple(objects)) if objects else ()
+    return {path: each for path, each in found if is_object(each)}
+
+
+def settings(objects: Sequence[object]) -> set[Setting]:
+    """Their attributes that are Python numbers or text, which are no part of their state."""
+    return {
+        (path, name, value)
+        for path, each in _parts(objects).items()
+        for name, value in vars(each).items()
+        if isinstance(value, (int, float, str))
+    }
+
+
+def configure(objects: Sequence[object], changes: Sequence[Setting]) -> None:
+    parts = _parts(objects) if changes else {}
+    for path, name, value in changes:
+        if path in parts:
+            setattr(parts[path], name, value)
 
 
 def update(objects: Sequence[object], state: object) -> None:

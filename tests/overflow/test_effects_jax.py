@@ -98,6 +98,18 @@ def in_a_method(base):
     return (functools.partial(Model().apply, {}) if base is nn.Module else Model()), calls.__len__
 
 
+def in_an_nnx_attribute():
+    class Model(nnx.Module):
+        calls = 0
+
+        def __call__(self, x):
+            self.calls += 1
+            return careful(x) * self.calls
+
+    model = Model()
+    return model, lambda: model.calls
+
+
 def in_a_mock():
     fn = mock.Mock(side_effect=careful)
     return fn, lambda: fn.call_count
@@ -109,7 +121,7 @@ def in_nnx_rngs():
 
 
 COUNTERS = [in_a_list, in_a_cell, in_a_global_beside_a_model, in_collections, in_iterators]
-COUNTERS += [in_a_class, in_a_mock, in_nnx_rngs]
+COUNTERS += [in_a_class, in_an_nnx_attribute, in_a_mock, in_nnx_rngs]
 COUNTERS += [functools.partial(in_a_method, x) for x in (nn.Module, nnx.Module, eqx.Module)]
 
 

@@ -106,15 +106,10 @@ MODELS = {
 }
 
 
+@pytest.mark.whole
 @pytest.mark.parametrize(
     ("name", "backward"),
-    [
-        ("convolution", False),
-        *(
-            pytest.param(*x, marks=pytest.mark.whole)
-            for x in (("attention", True), ("recurrent", False))
-        ),
-    ],
+    [("convolution", False), ("attention", True), ("recurrent", False)],
 )
 def test_flax_models_whose_weights_grow_until_they_break(name, backward):
     model, x = MODELS[name], np.float32(np.random.default_rng(0).normal(size=(2, 4, 8)))
@@ -273,6 +268,14 @@ def test_callbacks_leave_it_unsure():
     assert (len(opaque(halved(WEIGHT))[1].unsure), opaque(WEIGHT)[1].unsure) == (1, [])
 
 
+def test_a_check_that_only_the_narrow_run_fails():
+    def program(x):
+        return eqx.error_if(x, (x + 0.01 == x).any(), "no progress")
+
+    result, report = watch(program, fits="fp16")(WEIGHT)
+    assert (result.tolist(), "raises" in report.unsure[0].reason) == ([300, 300], True)
+
+
 def test_a_loop_that_would_never_end():
     def count(t):
         return lax.while_loop(lambda t: t < 2100, lambda t: t + 1, t)
@@ -283,7 +286,7 @@ def test_a_loop_that_would_never_end():
 
 @pytest.mark.parametrize("make", [optax.adam, optax.rmsprop, optim.adamw])
 def test_the_epsilon_of_an_optimizer(make):
-    """Some optimizers of optax refuse float16 for that reason, so there is no run to predict."""
+    """Some optimizers of optax refuse float16 for that reason, which is harm too."""
     optimizer, params = make(1e-3), jnp.ones(2)
 
     def step(params, state, gradients):
@@ -291,10 +294,8 @@ def test_the_epsilon_of_an_optimizer(make):
 
     report = watch(step, fits="fp16")(params, optimizer.init(params), jnp.array([0, 1.0]))[1]
     warns = make is not optim.adamw
-    assert (bool(report.first or report.unsure), " eps" in str(report).replace("(", " ")) == (
-        warns,
-        warns,
-    )
+    assert (bool(report.first), " eps" in str(report), report.unsure) == (warns, warns, [])
+    assert not warns or report.first.source == line_of(step, ".update(")
 
 
 def test_an_embedding_follows_its_table_unless_it_names_a_dtype():
@@ -305,6 +306,20 @@ def test_an_embedding_follows_its_table_unless_it_names_a_dtype():
 
     assert report().first.magnitude == 180000
     assert "1 of 1 matrix products stay wide" in str(report(dtype=jnp.float32))
+
+
+@pytest.mark.parametrize("kind", ["linen", pytest.param("nnx", marks=pytest.mark.whole)])
+def test_a_dtype_setting_that_may_be_changed_with_the_weights(kind):
+    options = {"dtype": jnp.float32, "kernel_init": nn.initializers.constant(200)}
+    if kind == "linen":
+        dense = nn.Dense(1, **options)
+        model = functools.partial(dense.apply, dense.init(jax.random.key(0), WEIGHT))
+    else:
+        model = nnx.Linear(2, 1, **options, rngs=nnx.Rngs(0))
+    watched = watch(model, fits="fp16")
+    healthy, report = watched(WEIGHT / 300)[1], watched(WEIGHT)[1]
+    assert (healthy.first, healthy.unsure, report.first) == (None, [], None)
+    assert [(x.op, "120000" in x.reason) for x in report.unsure] == [("dot_general", True)]
 
 
 def test_the_scales_of_a_packed_weight_are_not_converted():

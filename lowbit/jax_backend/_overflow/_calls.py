@@ -86,7 +86,7 @@ class Call(NamedTuple):
 
 class Traced(NamedTuple):
     closed: ClosedJaxpr
-    shell: Shell  # Of what the jaxpr gives: the result, and the new NNX state.
+    shell: Shell  # Of what the jaxpr gives: the result, and new NNX state and settings.
     returned: list[int]  # Which of those arrays are the result's.
 
 
@@ -112,6 +112,7 @@ def trace(
     def flat(leaves: list[jax.Array], weights: list[jax.Array]) -> list[jax.Array]:
         nest, objects = call.shell.filled(leaves)
         prepare(objects)
+        settings = _nnx.settings(objects)
         args, kwargs = nest.pop("args"), nest.pop("kwargs")
         new = {id(held.objects[name]): each for name, each in nest.items()}
         new.update((id(old), x) for (old, _), x in zip(extras, weights) if old is not None)
@@ -124,7 +125,8 @@ def trace(
             modules = filter(_scopes.is_equinox, jax.tree.leaves(given, _scopes.is_equinox))
             with _scopes.named_scopes([*objects, *map(copy_of, held.modules), *modules]):
                 result = copy_of(held.fn)(*given[0], **given[1])
-        shell, outputs, _ = emptied((result, _nnx.split(objects)[1]), (jax.Array,))
+        changes = list(_nnx.settings(objects) - settings)
+        shell, outputs, _ = emptied((result, _nnx.split(objects)[1], changes), (jax.Array,))
         own = set(map(id, emptied(result, (jax.Array,))[1]))
         found.append((shell, [i for i, x in enumerate(outputs) if id(x) in own]))
         return outputs
@@ -174,8 +176,9 @@ def compiled(
         numbers = tuple(i for i, x in enumerate(arrays) if not isinstance(x, ARRAY_TYPES))
         key = run, setting, numbers, _native.enabled, _Constants(held)
         results, outputs, found = program(key, shell, arrays)
-        (result, state), _ = results.filled(outputs)
+        (result, state, changes), _ = results.filled(outputs)
         _nnx.update(objects, state)
+        _nnx.configure(objects, changes)
         return result, found
 
     def called(*args: Any, **kwargs: Any) -> tuple[Any, Found]:

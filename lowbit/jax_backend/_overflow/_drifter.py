@@ -87,15 +87,17 @@ def _recounted(rows: list[DriftRow], graph: Graph, logs: Logs) -> list[DriftRow]
     runs: dict[tuple[str, ...], Counter[str]] = defaultdict(Counter)
     looping = set[tuple[str, ...]]()
     for block in graph.main.nested():
-        for step in block.steps:
-            if not all(node.same for node in step.outputs):
-                runs[step.site][step.name] += int(logs[block.number].runs)
-                looping.update([step.site] if block.depth else [])
+        steps = [step for step in block.steps if not all(node.same for node in step.outputs)]
+        looping.update(step.site for step in steps if block.depth)
+        turns = int(logs[block.number].runs)
+        for step in steps:
+            runs[step.site][step.name] += turns
 
     def recounted(row: DriftRow) -> DriftRow:
         site = row.op, row.module, row.source, row.phase
         count = min(runs[site].values(), default=1) or 1
-        return dataclasses.replace(row, runs=count if site in looping else min(count, row.runs))
+        count = count if site in looping else min(count, row.runs)
+        return row if count == row.runs else dataclasses.replace(row, runs=count)
 
     return list(map(recounted, rows))
 

@@ -26,12 +26,14 @@ from lowbit.jax_backend._overflow._rounding import Rounding
 from lowbit.jax_backend._walk import Path, Walk
 from lowbit.overflow._watching import families, origins
 from lowbit.overflow._watching.families import ELEMENTWISE, SHRINKING, F
-from lowbit.overflow._watching.ledger import Doubt
+from lowbit.overflow._watching.ledger import Doubt, Site
 from lowbit.overflow._watching.measure import gauge
 
 # Their result has the values of their operand, so it needs no probe of its own.
 _REARRANGING = {"reshape", "squeeze", "transpose", "rev", "broadcast_in_dim", "stop_gradient"}
 _REARRANGING |= {"name", "sharding_constraint", "copy", "pvary", "reshard"}
+# They hand on some of their operands' values, and compute none.
+_OF_EQUINOX = {"select_if_vmap", "maybe_set", "nonbatchable", "nondifferentiable_backward"}
 
 
 class Input(NamedTuple):
@@ -62,6 +64,7 @@ class Graph(Walk[Node]):
         self.fits: Format | None = None
         self.notes: list[str] = []
         self.doubts: list[Doubt] = []
+        self.refused_eps: Site | None = None  # Where the real narrow run raises.
         self._numbers, self._positions = itertools.count(), itertools.count()
         self.main = self._block = Block(next(self._numbers), ())  # `_block` is being filled.
         taken = [self._given(aval, *each) for aval, each in zip(closed.in_avals, inputs)]
@@ -87,7 +90,7 @@ class Graph(Walk[Node]):
         if not self.options.measured:
             return None
         probes = self._block.probes
-        probes.append(Probe(gauge(dtype, fmt), size, self._block, len(probes)))
+        probes.append(Probe(gauge(dtype, fmt), size))
         return probes[-1]
 
     def _measured(self, aval: AbstractValue, exact: bool = False) -> Node:
@@ -103,10 +106,12 @@ class Graph(Walk[Node]):
 
     def _given(self, aval: Any, given: Any, label: str) -> Node:
         outer, self._block = self._block, self.main
-        node = self._measured(aval)
+        before, after = (name_of(getattr(x, "dtype", None)) for x in (given, aval))
+        narrows = before == "float32" and after in ("float16", "bfloat16")
+        node = self._measured(aval, exact=narrows and not self._format_for(aval))
         node.label, node.rounded = label, self._format_for(aval) is not None
         node.converted = node.rounded or (node.is_float and aval.dtype != given.dtype)
-        if node.converted and node.probe:
+        if node.converted and node.probe and not node.exact:
             dtype = node.held if node.rounded else given.dtype
             node.exact = self._probe(node.size, name_of(dtype), node.probe.gauge.fmt)
         self._block = outer
@@ -136,12 +141,14 @@ class Graph(Walk[Node]):
         if name == "custom_linear_solve":
             solve, constants, sides = _internals.solver(eqn.params)
             return self.run(solve, operands[constants] + operands[sides], path)
-        family = families.family_of(name.removeprefix("lowbit_"))
+        family = F.MOVE if name in _OF_EQUINOX else families.family_of(name.removeprefix("lowbit_"))
         if family is F.SELECT and _internals.NAN_TO_NUM in map(_internals.function_name, path):
             family = F.REPLACE
         step = Step(path, next(self._positions), family, operands, flow_of(eqn))
         step.backward = _places.is_under(_internals.TRANSPOSE, path)
         self._block.steps.append(step)
+        for node in operands:
+            node.readers.append(step)
         if step.flow:
             self._control_flow(step, step.flow)
         elif name == "shard_map":
@@ -158,6 +165,8 @@ class Graph(Walk[Node]):
         if step.loss:
             self._own_rounding(step, step.loss)
             return
+        if step.name == "pure_callback" and self.options.again:
+            step.raised = self._probe(1, "float32", None)
         simple = family is not F.OTHER and not (declared or _internals.jaxprs_in(step.eqn))
         rounds = simple and (family in SHRINKING or family in (F.SUM, F.INVERT))
         step.outputs = [self._result(step, var.aval, rounds) for var in step.eqn.outvars]

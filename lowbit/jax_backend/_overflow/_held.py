@@ -11,7 +11,7 @@ import contextlib
 import random
 import types
 from collections import defaultdict, deque
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -106,8 +106,9 @@ class Held:
             pending += holders
         return found - set(map(id, self.classes))
 
-    def replaced(self, new: Copies, changed: Collection[int] = ()) -> Copies:
-        """`new`, with a copy of each `changed` holder as it was, and of all that holds those."""
+    def replaced(self, new: Copies, changed: Mapping[int, Parts]) -> Copies:
+        """`new`, with a copy of each `changed` holder, and of all that holds any of those. A copy
+        has the parts that its original had at first, but for those that `changed` gives it."""
         made = dict(new)
         stale = (self.holders_of([*new, *changed]) | set(changed)) - set(map(id, self.classes))
         stale -= made.keys()
@@ -119,7 +120,9 @@ class Held:
                 if id(part) in stale:
                     copied(id(part))
             if key in changed or any(id(part) in made for part in parts.values()):
-                made[key] = _holders.copy_with(value, _swapped(parts, made))
+                made[key] = _holders.copy_with(
+                    value, {**_swapped(parts, made), **changed.get(key, {})}
+                )
 
         for key in self.parts:
             if key in stale:
@@ -129,7 +132,7 @@ class Held:
     @contextlib.contextmanager
     def lent(self, new: Copies) -> Iterator[Copies]:
         """As `replaced`. What is written to a copy is then written to its original."""
-        made = self.replaced(new)
+        made = self.replaced(new, {})
         copies = [(self.parts[key][0], twin) for key, twin in made.items() if key not in new]
         before = [_holders.parts_of(twin) for _, twin in copies]
         yield made

@@ -21,10 +21,10 @@ from lowbit.jax_backend import _internals, _register, _walk
 from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.jax_backend._internals import Flow
 from lowbit.jax_backend._overflow import _logs, _samples
-from lowbit.jax_backend._overflow._graph import Graph
+from lowbit.jax_backend._overflow._graph import Graph, Options
 from lowbit.jax_backend._overflow._logs import Logs
 from lowbit.jax_backend._overflow._nodes import Block, Node, Probe, Step
-from lowbit.jax_backend._overflow._rounding import Rounding, as_dtype
+from lowbit.jax_backend._overflow._rounding import as_dtype
 from lowbit.jax_backend._overflow._samples import Samples
 from lowbit.overflow._ops import survey
 from lowbit.overflow._watching.families import F, undefined
@@ -50,7 +50,7 @@ def run(
 
     @jax.custom_jvp
     def surveyed(constants: list[jax.Array], args: list[jax.Array], most_turns: Any) -> Ran:
-        frame = _Frame(graph.options.rounding, sampling, most_turns, {}, {}, {}, ())
+        frame = _Frame(graph.options, sampling, most_turns, {}, {}, {}, ())
         frame.bind(list(graph.constants), constants)
         return frame.run(graph.main, args)
 
@@ -63,7 +63,7 @@ def run(
 
 @dataclasses.dataclass
 class _Frame:
-    rounding: Rounding | None
+    options: Options
     sampling: bool
     most_turns: jax.Array | None
     values: dict[Node, jax.Array]
@@ -74,7 +74,7 @@ class _Frame:
     def inside(self, *iteration: object) -> _Frame:
         values, surveys, masks = {**self.values}, {**self.surveys}, {**self.masks}
         clock = self.clock + iteration
-        return _Frame(self.rounding, self.sampling, self.most_turns, values, surveys, masks, clock)
+        return _Frame(self.options, self.sampling, self.most_turns, values, surveys, masks, clock)
 
     def read(self, node: Node) -> Any:
         return self.values[node] if node.literal is None else node.literal.astype(node.held)
@@ -90,16 +90,20 @@ class _Frame:
             self.values[node] = value if node.held is None else self._held(node, node.held, value)
 
     def _held(self, node: Node, dtype: np.dtype[Any], value: jax.Array) -> jax.Array:
-        value = jnp.asarray(value)
-        if node.rounded and self.rounding:
+        value, rounding = jnp.asarray(value), self.options.rounding if node.rounded else None
+        if rounding:
             value = as_dtype(value, dtype)
-            value = self.rounding.with_masks(value) if node.converted else value
+            value = rounding.with_masks(value) if node.converted else value
         self.survey(node.exact, value)
-        if node.rounded and self.rounding:
-            value = self.rounding.array(value)
-        value = as_dtype(value, dtype)
-        if self.sampling and node.is_float and not node.same and dtype.itemsize < 4:
-            value = lax.optimization_barrier(value)  # Or XLA would keep more bits, or regroup sums.
+        if rounding:
+            value = rounding.array(value)
+        if node.converted and (value.dtype, dtype) == (jnp.float32, jnp.bfloat16):
+            value = lax.reduce_precision(value, 8, 7).astype(dtype)  # One pass, unlike a barrier.
+        else:
+            value = as_dtype(value, dtype)
+            narrow = node.is_float and not node.same and dtype.itemsize < 4
+            if narrow and (self.sampling or self.options.again):
+                value = lax.optimization_barrier(value)  # Or XLA keeps more bits, or regroups sums.
         self.survey(node.probe, value)
         return value
 
@@ -183,7 +187,10 @@ class _Frame:
             operands = _widened(given, "float16", "bfloat16")
         if params.get("precision") is _HALF_PRODUCTS and jax.default_backend() == "cpu":
             params["precision"] = None  # As JAX's attention does, but only where it isn't traced.
+        params = _internals.guarded_callback(params) if step.raised else params
         outputs = _internals.bind_unchecked(eqn, operands, params)
+        if step.raised:
+            self.survey(step.raised, outputs.pop())
         self._survey_rounding(step, operands, outputs)
         for node in step.outputs:
             if node.masked:

@@ -7,7 +7,9 @@ from the same state (`_past`). Where that can't be done, rounding stands in (`_r
 
 from __future__ import annotations
 
+import functools
 import traceback
+import types
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +19,7 @@ import numpy as np
 
 from lowbit.formats import _BY_DTYPE, BF16, Format
 from lowbit.jax_backend import _nnx
-from lowbit.jax_backend._overflow import _calls, _holders, _interpreter
+from lowbit.jax_backend._overflow import _calls, _holders, _interpreter, _pairs, _places
 from lowbit.jax_backend._overflow._calls import Call, Traced
 from lowbit.jax_backend._overflow._graph import Graph, Input, Options
 from lowbit.jax_backend._overflow._interpreter import Ran
@@ -26,7 +28,7 @@ from lowbit.jax_backend._overflow._past import Past
 from lowbit.jax_backend._overflow._rounding import Rounding
 from lowbit.overflow import _nests
 from lowbit.overflow._watching.families import F
-from lowbit.overflow._watching.ledger import NOWHERE, Doubt
+from lowbit.overflow._watching.ledger import NOWHERE, Doubt, Site
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -42,6 +44,8 @@ class Twins:
     def __init__(self, call: Call, fmt: Format, drifting: bool) -> None:
         self.call, self.fmt, self.drifting = call, fmt, drifting
         self._nest = list(_nests.walk(call.shell.filled(call.arrays)[0]))
+        self._refused_eps: Site | None = None
+        self._kept = set[int]()  # The arrays that stay wide.
         self._past = Past(call.held, set(map(type, self._nest)))
         traced = _calls.trace(call, lend=self._past.call)
         used = set(map(id, traced.closed.consts))
@@ -53,7 +57,11 @@ class Twins:
 
     def _program(self, traced: Traced, options: Options) -> Program:
         options = options._replace(whole_draws=self.drifting)
-        return Program(traced, Graph(traced.closed, self._inputs, self.call.held.names, options))
+        graph = Graph(traced.closed, self._inputs, self.call.held.names, options)
+        graph.refused_eps = self._refused_eps
+        if options.again:
+            _pairs.find_lost_numbers(graph, self.wide.graph, self.fmt)
+        return Program(traced, graph)
 
     def narrow(self) -> Program:
         dtype = self._dtype()
@@ -77,13 +85,29 @@ class Twins:
             program.graph.notes += _on_promotion(program.graph)
         return program
 
-    def run(self, narrow: Program) -> tuple[Ran, Ran]:
-        """A narrow loop may never reach its tolerance, so it gets only so many turns."""
+    def reconfigured(self, narrow: Program) -> Program | None:
+        """Many Flax models have ``dtype=jnp.float32`` by default, and are converted by changing
+        that. If the narrow program is mostly wide, this is the one in which they have been."""
+        dtype, options = self._dtype(), narrow.graph.options
+        if not _on_promotion(narrow.graph) or narrow.traced is self.wide.traced:
+            return None
+        try:
+            traced = self._attempt(np.dtype(dtype), reconfigure=True)
+        except Exception:  # Then those are not settings of that kind.
+            return None
+        other = self._program(traced, options)
+        return other if _on_promotion(other.graph) != _on_promotion(narrow.graph) else None
+
+    def run(self, *narrow: Program) -> list[Ran]:
+        """The wide run comes first. A narrow loop may never end, so it gets only so many turns."""
         wide = _interpreter.run(self.wide.graph, self.arrays, self.drifting)
         loops = [step.blocks[-1] for step in self.wide.graph.steps() if step.name == "while"]
         turns = jnp.array([0, *(wide[1].logs[body.number].runs for body in loops)]).max()
         most = 1000 + 10 * jnp.minimum(turns, 10**8)
-        return wide, _interpreter.run(narrow.graph, self.arrays, self.drifting, most)
+        return [
+            wide,
+            *(_interpreter.run(x.graph, self.arrays, self.drifting, most) for x in narrow),
+        ]
 
     def _dtype(self) -> str:
         """The format's own if JAX computes in it, and else one that stands in."""
@@ -96,23 +120,27 @@ class Twins:
         return "bfloat16" if fmt.mantissa_bits <= BF16.mantissa_bits else "float32"
 
     def _traced_in(self, dtype: np.dtype[Any]) -> tuple[Traced, list[Doubt]]:
-        kept = _ids(each for each in self._nest if _holders.is_packed(each))
-        kept |= {id(self.arrays[i]) for i in self.call.numbers}
+        self._kept = _ids(each for each in self._nest if _holders.is_packed(each))
+        self._kept |= {id(self.arrays[i]) for i in self.call.numbers}
         # NumPy code can't take a traced table, and an optimizer may keep its state wider.
         tables = {id(x) for x in self._extras if isinstance(x, np.ndarray)}
         state = _ids(each for each in self._nest if type(each).__module__.startswith("optax"))
         try:
-            return self._attempt(dtype, kept), []
+            return self._attempt(dtype), []
         except Exception as error:
-            if (tables | state) <= kept:
+            if _is_from(error, "optax") and dtype == "float16" and "eps" in _gist(error):
+                self._refused_eps = _places.site_of_error("update", error)
+            if (tables | state) <= self._kept:
                 raise
-            traced = self._attempt(dtype, kept | tables | state)
+            self._kept |= tables | state
+            traced = self._attempt(dtype)
+            unexplained = _is_from(error, "optax") and not self._refused_eps
             reason = f"the optimizer's state was left wide, as fn refuses {dtype} ({_gist(error)})"
-            return traced, [Doubt(*NOWHERE, reason)] if _is_from(error, "optax") else []
+            return traced, [Doubt(*NOWHERE, reason)] if unexplained else []
 
-    def _attempt(self, dtype: np.dtype[Any], kept: set[int]) -> Traced:
+    def _attempt(self, dtype: np.dtype[Any], reconfigure: bool = False) -> Traced:
         def converts(x: jax.Array) -> bool:
-            return name_of(x.dtype) in _FLOATS and x.dtype != dtype and id(x) not in kept
+            return name_of(x.dtype) in _FLOATS and x.dtype != dtype and id(x) not in self._kept
 
         if not any(map(converts, self.arrays)):
             return self.wide.traced
@@ -120,7 +148,15 @@ class Twins:
         count = len(self.call.arrays)
         extras = [(x if converts(x) else None, y) for x, y in zip(self._extras, narrow[count:])]
         call = self.call._replace(arrays=narrow[:count])
-        return _calls.trace(call, extras, self._past.rehearsal, _unpin)
+        edits = {
+            key: {"dtype": dtype}
+            for key, (holder, parts) in self.call.held.parts.items()
+            if reconfigure and _names_float32(parts.get("dtype"))
+            if not isinstance(holder, types.FunctionType)
+        }
+        lend = functools.partial(self._past.rehearsal, edits)
+        prepare = functools.partial(_prepare_nnx, dtype if reconfigure else None)
+        return _calls.trace(call, extras, lend, prepare)
 
     def _all_rounded(self, why: str) -> Program:
         rounding = Rounding(self.fmt, frozenset(_FLOATS))
@@ -142,13 +178,21 @@ class Twins:
         return [Doubt(*step.site, reason) for step in readers if step.family is not F.CAST]
 
 
-def _unpin(objects: Sequence[object]) -> None:
+def _names_float32(setting: object) -> bool:
+    is_name = isinstance(setting, (str, np.dtype)) and setting == "float32"
+    return is_name or setting is jnp.float32 or setting is np.float32
+
+
+def _prepare_nnx(for_float32: np.dtype[Any] | None, objects: Sequence[object]) -> None:
     """`nnx.Embed` notes its table's first dtype, and would lift the whole model back to that."""
     nnx = _nnx.module()
     for _, each in nnx.iter_graph(tuple(objects)) if objects else ():
         is_plain = isinstance(each, nnx.Embed) and isinstance(each.embedding, nnx.Variable)
         if is_plain and isinstance(each.dtype, np.dtype):  # Users write jnp.float32, which is none.
             each.dtype = each.embedding[...].dtype
+        is_set = isinstance(each, nnx.Module) and _names_float32(vars(each).get("dtype"))
+        if is_set and for_float32 is not None:
+            each.dtype = for_float32
 
 
 def _on_promotion(narrow: Graph) -> list[str]:

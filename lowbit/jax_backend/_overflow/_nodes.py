@@ -35,8 +35,6 @@ class Probe:
 
     gauge: Gauge
     size: int
-    block: Block
-    row: int
 
 
 @dataclass(eq=False, repr=False)
@@ -47,7 +45,9 @@ class Node:
     held: np.dtype[Any] | None  # Its dtype when the program runs. None if it is not an array.
     block: Block
     maker: Step | None = None
+    readers: list[Step] = field(default_factory=list)
     literal: np.ndarray[Any, Any] | None = None
+    meant: float | None = None  # What a literal is in the wide program, if it is now 0 or inf.
     probe: Probe | None = None
     exact: Probe | None = None  # On the value before it was rounded. It may be `probe`.
     same: bool = False  # It has the values of its maker's operand.
@@ -56,7 +56,7 @@ class Node:
     masked: bool = False  # It is made of integers, some of which may stem from a cast of inf.
     label: str = ""  # For an argument, its path.
 
-    @property
+    @functools.cached_property
     def size(self) -> int:
         return math.prod(self.aval.shape)
 
@@ -87,6 +87,7 @@ class Step:
     backward: bool = False
     loss: Loss | None = None  # What one of lowbit's own operators declares.
     clamp: Clamp | None = None
+    raised: Probe | None = None  # On whether a callback failed in a narrow run.
     stand_in: JaxprEqn | None = None  # The wide random draw that is made in its place.
 
     @property
@@ -105,6 +106,11 @@ class Step:
     def site(self) -> Site:
         site = _places.site(self.path, self.phase)
         return site._replace(op=self.loss.name) if self.loss else site
+
+    @functools.cached_property
+    def module(self) -> str:
+        """As in `site`, which takes far longer to find."""
+        return _places.scope(self.path)
 
     @property
     def is_loop(self) -> bool:

@@ -7,9 +7,11 @@ counterpart is the wide `y`, so the rounding is laid to that cast.
 
 from __future__ import annotations
 
+import math
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 
+from lowbit.formats import Format
 from lowbit.jax_backend import _internals
 from lowbit.jax_backend._overflow import _samples
 from lowbit.jax_backend._overflow._graph import Graph
@@ -77,6 +79,25 @@ class Pairs:
             self._match(block, other_block)
         if _internals.is_draw(step.eqn):
             step.stand_in = twin.eqn
+
+
+def find_lost_numbers(narrow: Graph, wide: Graph, fmt: Format) -> None:
+    """JAX rounds a Python number while it traces, so only the wide ``x * 1e-8`` has the 1e-8."""
+
+    def numbers(graph: Graph) -> Iterator[tuple[Step, Node, float]]:
+        for step in graph.steps():
+            for node in step.inputs:
+                if node.literal is not None and node.is_float and not node.aval.shape:
+                    yield step, node, float(abs(node.literal))
+
+    meant = {
+        (step.site, step.name, size > 1): size
+        for step, _, size in numbers(wide)
+        if 0 < size < fmt.min_subnormal or fmt.max < size < math.inf
+    }
+    for step, node, size in numbers(narrow) if meant else ():
+        if size in (0, math.inf):
+            node.meant = meant.get((step.site, step.name, size > 1))
 
 
 def _shape(node: Node) -> object:

@@ -14,12 +14,13 @@ import itertools
 import random
 import threading
 import types
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Callable
 
 import numpy as np
 
 from lowbit.jax_backend._overflow._held import Copies, Held
+from lowbit.jax_backend._overflow._holders import Parts
 
 _class_lock = threading.RLock()
 
@@ -43,16 +44,18 @@ class Past:
         self._changed = self._held.changed()
 
     @contextlib.contextmanager
-    def rehearsal(self, new: Copies) -> Iterator[Copies]:
-        """For a later trace, which starts where that call did, and leaves nothing behind."""
+    def rehearsal(self, edits: Mapping[int, Parts], new: Copies) -> Iterator[Copies]:
+        """For a later trace, which starts where that call did, and leaves nothing behind. `edits`
+        has other parts for some holders, by their `id`."""
         held, generators = self._held, copy.deepcopy(self._generators)
         spare = {**generators, **self._rewound_iterators(), id(print): lambda *_, **__: None}
-        made = held.replaced({**new, **spare}, self._changed)
+        made = held.replaced({**new, **spare}, {**{x: {} for x in self._changed}, **edits})
         impure = held.holders_of([*spare, *self._changed]) | self._changed | spare.keys()
         with contextlib.ExitStack() as stack:
             for kind in held.classes:
                 for name, old in held.parts[id(kind)][1].items():
-                    if id(old) in impure or vars(kind).get(name, old) is not old:
+                    counted = not callable(old) and vars(kind).get(name, old) is not old
+                    if counted or id(old) in impure:
                         stack.enter_context(_in_class(kind, name, made.get(id(old), old)))
             stack.enter_context(_drawing_from(self._random))
             yield made

@@ -7,6 +7,7 @@ import functools
 import itertools
 import os
 import sys
+import traceback
 from collections.abc import Iterator
 
 from jax.extend.core import JaxprEqn
@@ -69,6 +70,14 @@ def site(path: Path, phase: str) -> Site:
         if _internals.holds_named_functions(file) and function.isidentifier():
             op = function.strip("_")
     return Site(op, scope(path), "", phase)
+
+
+def site_of_error(op: str, error: Exception) -> Site:
+    """The last line of the user's that it passed."""
+    libraries = (*_folders(LIBRARIES), contextlib.__file__)
+    frames = traceback.extract_tb(error.__traceback__)
+    lines = [f"{x.filename}:{x.lineno}" for x in frames if not x.filename.startswith(libraries)]
+    return Site(op, "", lines[-1] if lines else "", "forward")
 
 
 def in_optimizer(path: Path) -> bool:

@@ -11,16 +11,16 @@ turns and with those taints.
 
 from __future__ import annotations
 
-import math
+import sys
 from collections.abc import Iterator, Sequence
 
 import jax
 import numpy as np
 
-from lowbit.formats import _BY_DTYPE, Format
+from lowbit.formats import _BY_DTYPE, FP16, Format
 from lowbit.jax_backend import _internals
 from lowbit.jax_backend._internals import Flow
-from lowbit.jax_backend._overflow import _places
+from lowbit.jax_backend._overflow import _idioms, _places
 from lowbit.jax_backend._overflow._graph import Graph
 from lowbit.jax_backend._overflow._logs import NEVER, Logs
 from lowbit.jax_backend._overflow._nodes import Block, Clamp, Node, Probe, Step
@@ -44,6 +44,10 @@ def ledger_of(graph: Graph, logs: Logs) -> Ledger:
     examples = np.shape(logs[graph.main.number].runs)  # Of a vmap or scan around it.
     for example in np.ndindex(examples):
         _Replay(graph, jax.tree.map(lambda x, i=example: np.asarray(x)[i], logs), ledger).run()
+    if graph.refused_eps is not None:
+        finding = Finding("underflow", origins.REFUSED_EPS, 1, 1.0, harmful=True)
+        op, ledger.in_optimizer = Operation("update", F.ADD, [], Measure(), FP16), True
+        ledger.enter(graph.refused_eps, op, finding, when=(sys.maxsize,))
     ledger.doubts.update(dict.fromkeys(graph.doubts))
     for note in (*graph.notes, *_internals.missing_details()):
         ledger.note(note)
@@ -57,7 +61,11 @@ def _format_of(node: Node) -> Format:
 class _Replay:
     def __init__(self, graph: Graph, logs: Logs, ledger: Ledger) -> None:
         self.graph, self.logs, self.ledger = graph, logs, ledger
-        self.tables = {key: log.table.tolist() for key, log in logs.items()}
+        self.measures = {
+            probe: probe.gauge.read(survey, probe.size)
+            for block in graph.main.nested()
+            for probe, survey in zip(block.probes, logs[block.number].table.tolist())
+        }
         self.taints: dict[Node, Taint | None] = {}
         self.born: dict[Node, list[Origin]] = {}
         self.sites = {
@@ -83,8 +91,7 @@ class _Replay:
             taint.condemn(self._measure(node))
 
     def _read(self, probe: Probe, survey: list[int] | None = None) -> Measure:
-        survey = self.tables[probe.block.number][probe.row] if survey is None else survey
-        return probe.gauge.read(survey, probe.size)
+        return self.measures[probe] if survey is None else probe.gauge.read(survey, probe.size)
 
     def _measure(self, node: Node, survey: list[int] | None = None) -> Measure:
         if node.probe is not None:
@@ -131,12 +138,15 @@ class _Replay:
                     self._result(block, step, node)
 
     def _result(self, block: Block, step: Step, node: Node) -> None:
+        taints = [self.taints.get(each) for each in step.inputs[: 1 if step.loss else None]]
+        if node not in self.taints:
+            self.taints[node] = None
+            self._tally(step, node)
+        if not any(taints) and self._is_clean(step, node):
+            return
         op = self._operation(step, node)
-        taints = [self.taints.get(each) for each in step.inputs[: len(op.operands)]]
         if node not in self.born:
-            self.ledger.operations += step.family is not F.MOVE
             self.born[node] = list(self._origins(block, step, node, op, taints))
-            self._doubt(step)
         if self._settled and node not in self._reviewed:
             self._reviewed.add(node)
             self.born[node] += self._review(block, step, node, op, taints)
@@ -145,6 +155,21 @@ class _Replay:
         self.taints[node] = taint and self._bounded(node, taint)
         if step.loss and not node.is_float:  # Codes are not followed, so they count as a result.
             self._condemn(node)
+
+    def _tally(self, step: Step, node: Node) -> None:
+        self.ledger.operations += step.family is not F.MOVE
+        self._doubt(step)
+        if node in self.sites and not (node.masked or step.loss or step.family is F.MOVE):
+            found = self._measure(node)
+            self.ledger.widen(step.module, step.phase, _format_of(node), found.absmin, found.absmax)
+
+    def _is_clean(self, step: Step, node: Node) -> bool:
+        """Whether no trouble can begin here, as is so at nearly every step. The extremes of a
+        loop's turns can't tell."""
+        if node.block.repeats or step.loss or step.clamp or step.name == "erf":
+            return False
+        found = [self._read(probe) for probe in (node.probe, node.exact) if probe]
+        return node.same or not any(each.bad or each.zero for each in found)
 
     def _bounded(self, node: Node, taint: Taint) -> Taint | None:
         """Each value is bundled only once, or the taints of a loop would never stop changing."""
@@ -164,16 +189,13 @@ class _Replay:
             return (each for each in origins.find(op) if each.kind == "nan")
         if op.result.nan:  # The NaN of a softmax is born in one of its parts.
             op = op._replace(name=step.site.op)
-        return origins.find(op, tainted)
+        return _idioms.reviewed(step, op, origins.find(op, tainted), self.ledger)
 
     def _origins(
         self, block: Block, step: Step, node: Node, op: Operation, taints: list[Taint | None]
     ) -> Iterator[Origin]:
         if node.masked or node not in self.sites:
             return
-        if step.family is not F.MOVE and not step.loss:
-            module = _places.scope(step.path)
-            self.ledger.widen(module, step.phase, op.fmt, op.result.absmin, op.result.absmax)
         tainted = any(taint and taint.carried for taint in taints)
         moments = [((), op)]
         if block.repeats:
@@ -198,6 +220,8 @@ class _Replay:
             yield from self._clamped(block, step.clamp, self._measure(step.inputs[0]), op)
         if node.masked or node not in self.sites:
             return
+        for finding in _idioms.of_lost_factor(step, op):
+            yield self._enter(block, step, op, finding)
         quiet = block.repeats and (step.loss or step.name in VANISHING or step.name == "erf")
         if not (quiet or op.result.inf):
             return
@@ -220,7 +244,9 @@ class _Replay:
         if step.name not in _OPAQUE:
             return
         formats = [_format_of(node) for node in (*step.inputs, *step.outputs) if node.probe]
-        if any(fmt.bits < 32 for fmt in formats):
+        if step.raised and self._read(step.raised).nan:
+            self.ledger.doubt(step.site, "it raises on the narrow values")
+        elif any(fmt.bits < 32 for fmt in formats):
             self.ledger.doubt(step.site, "it is seen only by its results, and may hide an overflow")
         elif formats:
             self.ledger.note(f"What happens inside {step.name} is seen only by its results.")
@@ -255,22 +281,20 @@ class _Replay:
         found = self._measure(node)
         op = Operation(step.name, F.OTHER, [], found, _format_of(node))
         given = self._read(node.exact) if node.exact else found
-        findings = origins.inherited(given, op, node.label)
+        findings = list(origins.inherited(given, op, node.label))
+        if given.positive_inf > given.over and _idioms.is_weight(node):
+            findings.append(origins.of_weight(given))
         self.born[node] = [self._enter(block, step, op, finding) for finding in findings]
         self.taints[node] = follow(op, [], self.born[node])
 
     def _constants(self, block: Block, step: Step, op: Operation) -> Iterator[Taint | None]:
-        """JAX converts a Python number while it traces, so ``x * 1e5`` holds a float16 inf."""
-        for node, found in zip(step.inputs, op.operands):
-            scales = step.family in (F.MULTIPLY, F.DIVIDE) or step.name == "add"
-            masks = step.name == "add" and found.negative_inf
-            lost = node.literal is not None and found.inf and math.isinf(node.literal.real)
-            if lost and scales and not masks and op.fmt.max < 1e30 and not op.result.nan:
-                finding = Finding("overflow", "a constant is inf, or became inf", 1, 1.0)
+        for node in step.inputs[: len(op.operands)]:
+            finding = _idioms.of_infinite_literal(step, op, node)
+            if finding is None:
+                yield None
+            else:
                 origin = self._enter(block, step, op, finding, [0] * len(block.repeats))
                 yield Taint({origin: origin.size})
-            else:
-                yield None
 
     def _control_flow(self, step: Step, flow: Flow) -> None:
         if not step.is_loop:

@@ -9,6 +9,7 @@ is the narrow one (`_narrowing`), and the wide one runs beside it for the result
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any, Callable
 
 import jax
@@ -20,7 +21,8 @@ from lowbit.jax_backend._overflow._calls import Call, Shell, Traced
 from lowbit.jax_backend._overflow._graph import Graph, Input, Options
 from lowbit.jax_backend._overflow._logs import Logs
 from lowbit.jax_backend._overflow._narrowing import Twins
-from lowbit.overflow._watching.ledger import NOWHERE, Doubt
+from lowbit.overflow._watching import wording
+from lowbit.overflow._watching.ledger import NOWHERE, Doubt, Ledger
 from lowbit.overflow._watching.report import Report
 
 
@@ -35,18 +37,33 @@ def watcher(fn: Callable[..., Any], fits: Format | None) -> Callable[..., tuple[
 
 @jax.tree_util.register_pytree_node_class
 class _LazyReport(Report):
-    """Holds the logs, on their device, until it is read. So it can be returned from `jax.jit`."""
+    """Holds the logs, on their device, until it is read. So it can be returned from `jax.jit`.
 
-    def __init__(self, graph: Graph, logs: Logs) -> None:
-        super().__init__(functools.cache(functools.partial(_replay.ledger_of, graph, logs)))
-        self._graph, self._logs = graph, logs
+    A second program is the first with its `dtype` settings changed, which may or may not be meant.
+    """
 
-    def tree_flatten(self) -> tuple[tuple[Logs], Graph]:
-        return (self._logs,), self._graph
+    def __init__(self, graphs: tuple[Graph, ...], logs: Sequence[Logs]) -> None:
+        super().__init__(functools.cache(functools.partial(_ledger, graphs, logs)))
+        self._graphs, self._logs = graphs, logs
+
+    def tree_flatten(self) -> tuple[Sequence[Logs], tuple[Graph, ...]]:
+        return self._logs, self._graphs
 
     @classmethod
-    def tree_unflatten(cls, graph: Graph, children: tuple[Logs]) -> _LazyReport:
-        return cls(graph, *children)
+    def tree_unflatten(cls, graphs: tuple[Graph, ...], logs: Sequence[Logs]) -> _LazyReport:
+        return cls(graphs, logs)
+
+
+def _ledger(graphs: Sequence[Graph], logs: Sequence[Logs]) -> Ledger:
+    ledger, *others = map(_replay.ledger_of, graphs, logs)
+    for other in others:
+        first = next((each for each in other.listed() if each.harmful), None)
+        if first is None:
+            ledger.note("Nothing is harmful if the model's dtype=float32 is changed too.")
+        elif not any(each.harmful for each in ledger.listed()):
+            reason = f"if the model's dtype=float32 is changed too, then {wording.extent(first)}"
+            ledger.doubt(first.site, reason)
+    return ledger
 
 
 _Ran = tuple[Shell, list[jax.Array], _LazyReport]
@@ -59,12 +76,13 @@ def _run(call: Call, fits: Format | None) -> _Ran:
     doubt = _against_a_second_run(twins.wide.graph)
     if doubt is None:
         narrow = twins.narrow()
-        (outputs, _), (_, notes) = twins.run(narrow)
-        report = _LazyReport(narrow.graph, notes.logs)
+        programs = [each for each in (narrow, twins.reconfigured(narrow)) if each is not None]
+        (outputs, _), *runs = twins.run(*programs)
+        report = _LazyReport(tuple(x.graph for x in programs), [notes.logs for _, notes in runs])
     else:
         _, outputs, report = _as_it_is(call, twins.wide.traced)
-        report._graph.doubts.append(doubt)
-    report._graph.fits = fits
+        report._graphs[0].doubts.append(doubt)
+    report._graphs[0].fits = fits
     return twins.wide.traced.shell, outputs, report
 
 
@@ -72,7 +90,7 @@ def _as_it_is(call: Call, traced: Traced) -> _Ran:
     inputs = list(map(Input, map(jax.typeof, call.arrays), _calls.labels(call)))
     graph = Graph(traced.closed, inputs, call.held.names, Options())
     outputs, notes = _interpreter.run(graph, call.arrays)
-    return traced.shell, outputs, _LazyReport(graph, notes.logs)
+    return traced.shell, outputs, _LazyReport((graph,), [notes.logs])
 
 
 def _against_a_second_run(graph: Graph) -> Doubt | None:

@@ -32,6 +32,9 @@ _BY_DETAIL = {
         "detect_overflow(model) names it. If a conversion made the inf, load the weights again, "
         "and keep that module in float32 from the start."
     ),
+    origins.SQUARES: "take the norm in float32, or use bf16.",
+    origins.SINGULAR: "add a small multiple of the identity, or use lstsq or pinv.",
+    origins.INDEFINITE: "add a small multiple of the identity, and build the matrix in float32.",
     origins.BEYOND_FORMAT: f"{_SCALE_FIRST}, or pass saturate=True to clip them.",
     origins.CLAMPED: f"{_SCALE_FIRST}: the clamp only hides that they don't fit.",
     origins.SCALE_TOO_SMALL: "use a scheme whose scales reach further, as with a global_scale.",

@@ -22,7 +22,7 @@ from typing import NamedTuple
 from lowbit.overflow._watching.families import ELEMENTWISE, F, Operation, divisor_of
 from lowbit.overflow._watching.ledger import NOWHERE, Origin
 from lowbit.overflow._watching.measure import LEAST_MASK, Measure, is_mask
-from lowbit.overflow._watching.origins import MASK_COUNTED, divides_by_zero
+from lowbit.overflow._watching.origins import MASK_COUNTED, SQUARES, divides_by_zero
 
 _MOST_FOLLOWED = 16
 
@@ -160,8 +160,25 @@ def _fate_of_zeros(op: Operation, index: int, origin: Origin) -> _Fate:
     return ABSORBED
 
 
+def _fate_of_squares(op: Operation, index: int, origin: Origin) -> _Fate:
+    """Of those that a sum has lost. That is nothing beside a far larger term, such as an epsilon,
+    or to a norm that is only held to a far larger limit, as in gradient clipping."""
+    most = origin.finding.elements * origin.fmt.min_subnormal
+    other = op.operands[1 - index] if len(op.operands) == 2 else Measure()
+    if op.family in (F.COMPARE, F.CLAMP) and other.absmin > max(most, math.sqrt(most)):
+        origin.finding = origin.finding._replace(pending=False)
+    if not origin.finding.pending or (op.family is F.ADD and other.absmin > 20 * most):
+        return ABSORBED
+    if op.family in (F.MOVE, F.CAST, F.SUM, F.ADD, F.ROOT) or (op.family, index) == (F.DIVIDE, 0):
+        return PASSED
+    origin.blame()
+    return ABSORBED
+
+
 def _fate(op: Operation, index: int, origin: Origin, size: float) -> _Fate:
     operand, family = op.operands[index], op.family
+    if origin.finding.detail == SQUARES:
+        return _fate_of_squares(op, index, origin)
     if origin.kind == "underflow":
         return _fate_of_zeros(op, index, origin)
     if family is F.INSPECT or not operand.bad:
