@@ -208,8 +208,8 @@ def test_an_nnx_model_that_a_helper_holds():
     np.testing.assert_allclose(result, nnx.jit(Flax.__call__)(plain, x), atol=0.01)
     assert (report.worst.module, report.worst.op, report.unsure) == ("Flax/spread", "sub", [])
     assert model.norm.mean[...].tolist() == pytest.approx(plain.norm.mean[...].tolist())
-    draws = sum(jax.tree.leaves(nnx.state(model.drop, nnx.RngCount)))
-    assert (model.up.kernel[...].dtype, draws) == ("float32", 1)
+    draws, expected = (jax.tree.leaves(nnx.state(x, nnx.RngCount)) for x in (model, plain))
+    assert (model.up.kernel[...].dtype, draws) == ("float32", expected)
 
 
 class Spread(eqx.Module):

@@ -194,4 +194,5 @@ def test_a_bound_linen_module():
     narrow = jax.jit(bound("bfloat16").__call__)(x.astype(jnp.bfloat16))
     error = np.linalg.norm(np.float32(narrow) - result) / np.linalg.norm(result)
     assert (report.error, report.unsure) == (pytest.approx(error, rel=0.01), [])
-    assert (0 < error < 0.01, "rounded" in str(report)) == (True, False)
+    assert 0 < error < 0.01
+    assert "rounded" not in str(report)

@@ -111,9 +111,8 @@ def copy_with(value: Any, parts: Parts) -> object:
     if isinstance(value, tuple):
         return tuple.__new__(type(value), parts.values())
     if _is_bound(value):
-        rngs, mutable = value.scope.rngs, value.scope.mutable
-        bound = value.unbind()[0].bind(parts["variables"], rngs=rngs, mutable=mutable)
-        bound.scope.rng_counters = parts["rng_counters"]
+        bound = value.unbind()[0].bind(parts["variables"], mutable=value.scope.mutable)
+        bound.scope.rngs, bound.scope.rng_counters = value.scope.rngs, parts["rng_counters"]
         return bound
     if isinstance(value, (dict, *_COLLECTIONS)) or _goes_by_attributes(value):
         twin = copy.copy(value)
