@@ -16,7 +16,7 @@ from lowbit.backend import Backend
 from lowbit.layers import _native, _panels
 from lowbit.layers._plan import Product, check_operands, operands, weight_shape
 from lowbit.quantization._native import attributes, three_operands
-from lowbit.quantization._ops import cuts
+from lowbit.quantization._ops import DEQUANTIZE, cuts
 from lowbit.quantization._plan import Quantization
 
 _Call = Call[Product]
@@ -104,6 +104,13 @@ class _Linear(Op[Product]):
             [None, *of_parts, *[outputs] * has_bias, outputs],
             *([cut, *[None] * (count - 1), cut] for cut in tokens),
         ]
+
+    def weight(self, backend: Backend, call: _Call) -> Array:
+        """All of its values, in float32."""
+        x, parts, _ = operands(call.plan, call.arrays)
+        shape = (*x.shape[: call.examples], *weight_shape(call))
+        plan = Quantization(call.plan.scheme, "float32")
+        return backend._run(DEQUANTIZE, Call(plan, parts, shape=shape))[0]
 
     def _by_panels(self, backend: Backend, call: _Call, of_columns: bool) -> Array:
         if call.examples == 0:

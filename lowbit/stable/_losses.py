@@ -35,7 +35,6 @@ _EXACT = set(
         "masked_scatter_backward _sparse_coo_tensor_with_dims_and_tensors sparse_compressed_tensor"
     )
 )
-PACKED_PRODUCTS = ("lowbit_linear", "lowbit_grouped_product")
 # They cross zero, or are polynomials, and never fade towards it.
 _ZEROS_EXACT = ("lgamma", "mvlgamma", "digamma", "sinc")
 _POLYNOMIAL = "_polynomial_"
@@ -84,6 +83,11 @@ def _is_extreme(xp: Any, x: Array, like: Array, degree: float) -> Any:
     return xp.any(_is_ordinary(xp, x) & ((size < least) | (size > 1 / least)))
 
 
+def _is_small(xp: Any, result: Array) -> Any:
+    limits = xp.finfo(result.dtype)  # In 16 bits, subnormals are everyday numbers.
+    return result == 0 if limits.bits < 32 else abs(result) < float(limits.smallest_normal)
+
+
 def lost(
     xp: Any,
     name: str,
@@ -96,11 +100,7 @@ def lost(
     floats = [x for x in operands if _is_inexact(xp, x)]
     if name in _EXACT or not floats or not _is_inexact(xp, result):
         return None
-    narrow = xp.finfo(result.dtype).bits < 32  # There subnormals are everyday numbers.
-    small = result == 0 if narrow else abs(result) < float(xp.finfo(result.dtype).smallest_normal)
-    large = xp.isinf(result)
-    if name in PACKED_PRODUCTS:
-        return _lost_in_packed_product(xp, floats, result, small)
+    small, large = _is_small(xp, result), xp.isinf(result)
     if not pointwise:
         known = (count for count, starts in _DEGREES.items() if name.startswith(starts))
         degree = degree or next(known, _DEGREE)
@@ -117,14 +117,15 @@ def lost(
     return found & _all_of([_is_ordinary(xp, x) for x in floats])
 
 
-def _lost_in_packed_product(xp: Any, floats: Sequence[Array], result: Array, small: Array) -> Any:
-    """The weight's size is hidden in its codes, so any new inf counts."""
-    x, *others = floats
-    least = float(xp.finfo(xp.float32).smallest_normal)  # The scale of a block of zeros.
-    others = [xp.where(each == least, 0, each) for each in others]
-    risks = [_is_extreme(xp, each, result, 2) for each in (x, *others)]
-    fades = small & xp.any(x != 0, axis=-1, keepdims=True) & functools.reduce(operator.or_, risks)
-    return fades | (xp.isinf(result) & _all_of([xp.all(xp.isfinite(each)) for each in floats]))
+def lost_in_packed_product(xp: Any, operands: Sequence[Array], weight: Array, result: Array) -> Any:
+    """`operands` begin with x. `weight` has the float32 values, whose size the codes hide."""
+    x, *others = [each for each in operands if _is_inexact(xp, each)]
+    # XLA reads a subnormal as zero.
+    weight = xp.where((weight == 0) & (abs(weight).view(xp.int32) != 0), 2.0**-126, weight)
+    risk = _is_extreme(xp, x, result, 2) | _is_extreme(xp, weight, result, 2)
+    fades = _is_small(xp, result) & xp.any(x != 0, axis=-1, keepdims=True) & risk
+    finite = _all_of([xp.all(xp.isfinite(each)) for each in (x, weight, *others)])
+    return fades | (~xp.isfinite(result) & finite)
 
 
 def suspect(xp: Any, operands: Sequence[Array], result: Array) -> Any:

@@ -17,7 +17,8 @@ import numpy as np
 from jax import lax
 from jax.extend.core import JaxprEqn, Primitive
 
-from lowbit.jax_backend import _internals
+from lowbit._op import Call
+from lowbit.jax_backend import _internals, _register
 from lowbit.jax_backend._arrays import ARRAYS
 from lowbit.jax_backend._stable._dtypes import (
     PRECISION,
@@ -30,6 +31,7 @@ from lowbit.jax_backend._stable._dtypes import (
     to_plain,
     working,
 )
+from lowbit.layers._ops import LINEAR
 from lowbit.stable import _losses
 from lowbit.stable._errors import lost_result, no_rule
 from lowbit.stable._numbers import Number, components
@@ -86,8 +88,7 @@ def run(
             unfit += [] if eager or mask is None else [mask]
         plain.append(x)
     results = _internals.bind(equation, plain, equation.params)
-    floats = list(filter(is_float, plain))
-    results = [_checked(equation, floats, x, eager) if is_float(x) else x for x in results]
+    results = [_checked(equation, plain, x, eager) if is_float(x) else x for x in results]
     misread = [] if all(map(is_float, results)) else [mask.any() for mask in unfit]
     for mask in unfit:
         mask = mask if name in _POINTWISE else mask.any()
@@ -108,13 +109,17 @@ def _is_known(equation: JaxprEqn) -> bool:
 
 
 def _checked(
-    equation: JaxprEqn, floats: Sequence[jax.Array], result: jax.Array, eager: bool
+    equation: JaxprEqn, operands: Sequence[Any], result: jax.Array, eager: bool
 ) -> jax.Array:
-    name = equation.primitive.name
+    name, floats = equation.primitive.name, list(filter(is_float, operands))
     if not _is_known(equation):
         _warn_if(_losses.suspect(jnp, floats, result), name, eager)
         return result
-    mask = _losses.lost(jnp, name, floats, result, name in _POINTWISE, degree=2)
+    declared = _register.declaration(equation, operands)
+    if declared and declared[0] is LINEAR:
+        mask = _lost_in_packed_product(declared[1], result, eager)
+    else:
+        mask = _losses.lost(jnp, name, floats, result, name in _POINTWISE, degree=2)
     if mask is None:
         return result
     if name in _RECURRENCES:
@@ -124,6 +129,19 @@ def _checked(
     if eager and mask.any():
         raise lost_result(name, result.dtype.name)
     return result if eager else jnp.where(mask, jnp.nan, result)
+
+
+def _lost_in_packed_product(call: Call[Any], result: jax.Array, eager: bool) -> jax.Array:
+    """The weight is dequantized only if some result is suspect."""
+
+    def look() -> Any:
+        weight = LINEAR.weight(ARRAYS, call)
+        return _losses.lost_in_packed_product(jnp, call.arrays, weight, result)
+
+    suspect = ~jnp.isfinite(result) | (abs(result) < jnp.finfo(result.dtype).smallest_normal)
+    if eager:
+        return look() if suspect.any() else suspect
+    return lax.cond(suspect.any(), look, lambda: suspect)
 
 
 def _warn_if(flag: jax.Array, name: str, eager: bool) -> None:

@@ -15,10 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from lowbit.layers._ops import LINEAR
 from lowbit.stable import _losses, _options
 from lowbit.stable._errors import lost_result, no_rule, refused
-from lowbit.torch_backend import _internals
+from lowbit.torch_backend import _internals, _register
 from lowbit.torch_backend._internals import Args, Kwargs, Operator
+from lowbit.torch_backend._layers._multiplying import of_parts
 from lowbit.torch_backend._stable import _indexing, _storage
 from lowbit.torch_backend._stable._registry import mapped, name_of, promoted, run_plainly, written
 from lowbit.torch_backend._stable._storage import PRECISION, Stored, float_tensors, to_number
@@ -87,6 +89,14 @@ def may_have_lost(result: Tensor) -> bool:
     return not torch.finfo(result.dtype).tiny <= least.item() <= most.item() < math.inf
 
 
+def _packed_weight(name: str, operands: Any) -> Any:
+    """Its float32 values, if that operator of lowbit's is a product with one."""
+    if name == "_grouped_product":
+        return of_parts(*operands[2:6]).dequantize("float32")
+    read = _register.reader_of(name) if name == "_linear" else None
+    return None if read is None else LINEAR.weight(TENSORS, read(operands)[1])
+
+
 def _lost(operator: Operator, operands: Args, result: Tensor) -> Tensor | None:
     """Where the operator has lost a value of `result`, if it may have."""
     name, pointwise = name_of(operator).removesuffix("_"), torch.Tag.pointwise in operator.tags
@@ -98,8 +108,9 @@ def _lost(operator: Operator, operands: Args, result: Tensor) -> Tensor | None:
         return None
     tensors = [x for x in _internals.tree_leaves(operands) if isinstance(x, Tensor)]
     tensors = [TENSORS._stored_values(x)[0] for x in tensors]
-    if (own := operator.namespace + name) in _losses.PACKED_PRODUCTS:
-        return _losses.lost(TENSORS.xp, own, tensors, result, pointwise)
+    weight = _packed_weight(name, operands) if operator.namespace == "lowbit" else None
+    if weight is not None:
+        return _losses.lost_in_packed_product(TENSORS.xp, tensors, weight, result)
     if operator.namespace != "aten":
         seen = is_readable(result)
         if operator.namespace != "lowbit" and (
