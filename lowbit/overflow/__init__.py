@@ -1,6 +1,6 @@
 """The overflow utilities, written once for every backend."""
 
-from lowbit.overflow._compare import compare_formats, find_mismatch
+from lowbit.overflow._compare import FormatComparison, Mismatches, compare_formats, find_mismatch
 from lowbit.overflow._detect import detect_overflow
 from lowbit.overflow._drifting.analysis import DriftRow
 from lowbit.overflow._drifting.report import DriftReport
@@ -15,6 +15,8 @@ __all__ = [
     "DriftReport",
     "DriftRow",
     "Event",
+    "FormatComparison",
+    "Mismatches",
     "Report",
     "TensorStats",
     "compare_formats",
