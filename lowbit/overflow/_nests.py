@@ -14,7 +14,7 @@ import numbers
 import types
 from collections import deque
 from collections.abc import ItemsView, Iterator, KeysView, Mapping, ValuesView
-from typing import Any
+from typing import Any, Callable
 
 from lowbit._dispatch import find_backend
 
@@ -88,12 +88,14 @@ def _parts(value: object) -> list[tuple[str, object]]:
     return list(zip([*names, *[""] * len(children)], children))
 
 
-def walk(nest: object) -> Iterator[Any]:
-    """Everything in the nest, holders first. Iterators are left as they are."""
-    return (value for value, _ in _visit(nest, for_values=False))
+def walk(nest: object, whole: Callable[[object], bool] | None = None) -> Iterator[Any]:
+    """Everything in the nest, holders first. Iterators, and all that is `whole`, stay closed."""
+    return (value for value, _ in _visit(nest, False, whole))
 
 
-def _visit(nest: object, for_values: bool) -> Iterator[tuple[object, bool]]:
+def _visit(
+    nest: object, for_values: bool, whole: Callable[[object], bool] | None = None
+) -> Iterator[tuple[object, bool]]:
     """Each value, and whether a callable holds it.
 
     With `for_values`, iterators are run through, what is held twice comes twice, and what stands
@@ -107,7 +109,8 @@ def _visit(nest: object, for_values: bool) -> Iterator[tuple[object, bool]]:
             if value is None or isinstance(value, _WITHOUT_NUMBERS) or id(value) in seen:
                 continue
             yield value, in_callable
-            if not (_is_leaf(value) if for_values else _is_plain(value)):
+            is_closed = _is_leaf(value) if for_values else _is_plain(value)
+            if not (is_closed or (whole is not None and whole(value))):
                 seen[id(value)] = value
                 children = iter(_children(value, for_values))
                 path.append((id(value), children, in_callable or callable(value)))

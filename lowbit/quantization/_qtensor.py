@@ -310,6 +310,10 @@ class QTensor(Generic[ArrayT]):
         """Of the same scheme, dtype and shape. The parts are not checked."""
         return assemble(parts, self._scheme, self._dtype, self._padding)
 
+    def _in_dtype(self, dtype: str) -> QTensor[ArrayT]:
+        """The same parts, in a model that is converted to `dtype`."""
+        return assemble(self._parts, self._scheme, dtype, self._padding)
+
     def _packed(self) -> Packed:
         # torch can neither gather nor join uint16 everywhere.
         parts = [_viewed(part, "uint16", "int16") for part in self._parts]

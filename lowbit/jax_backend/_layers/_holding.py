@@ -48,6 +48,10 @@ class _Parts(nnx.Module):
         parts = [getattr(self, name).get_value() for name in PART_NAMES[: 2 + scheme.global_scale]]
         return assemble(parts, scheme, dtype, padding)
 
+    def _rehearse_in(self, dtype: str) -> None:
+        """For the copy that `fits=` and `drift` trace, which is never saved."""
+        self._text = self._stored()._in_dtype(dtype)._header()
+
 
 class PackedVariable(_Parts):
     """Reads as the parameter that it replaces, by dequantizing, and refuses writes.

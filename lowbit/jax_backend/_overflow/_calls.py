@@ -103,18 +103,19 @@ def trace(
     call: Call,
     extras: Sequence[tuple[object, jax.Array]] = (),
     lend: Callable[[Copies], contextlib.AbstractContextManager[Copies]] | None = None,
-    prepare: Callable[[Sequence[object]], None] = lambda objects: None,
+    prepare: Callable[[object, Sequence[object]], Copies] = lambda nest, objects: {},
 ) -> Traced:
     """`extras` are more arguments, each after the array that fn holds and it replaces, or None.
-    `lend` takes the place of `Held.lent`. `prepare` may change the copied NNX objects."""
+    `lend` takes the place of `Held.lent`. `prepare` may change the copied nest and its NNX objects,
+    and gives copies of more that fn holds."""
     held, found = call.held, []
 
     def flat(leaves: list[jax.Array], weights: list[jax.Array]) -> list[jax.Array]:
         nest, objects = call.shell.filled(leaves)
-        prepare(objects)
+        new = dict(prepare(nest, objects))
         settings = _nnx.settings(objects)
         args, kwargs = nest.pop("args"), nest.pop("kwargs")
-        new = {id(held.objects[name]): each for name, each in nest.items()}
+        new.update((id(held.objects[name]), each) for name, each in nest.items())
         new.update((id(old), x) for (old, _), x in zip(extras, weights) if old is not None)
         with (lend or held.lent)(new) as made:
 

@@ -24,11 +24,10 @@ from lowbit.jax_backend._overflow._logs import Logs
 from lowbit.jax_backend._overflow._narrowing import Program, Twins
 from lowbit.jax_backend._overflow._pairs import Pairs
 from lowbit.jax_backend._overflow._samples import Samples
-from lowbit.overflow import _nests
 from lowbit.overflow._drifting.analysis import Analysis, DriftRow, Trace, analyse
 from lowbit.overflow._drifting.gaps import Values
 from lowbit.overflow._drifting.report import DriftReport
-from lowbit.overflow._drifting.results import Numbers, compare_results, numbers_in
+from lowbit.overflow._drifting.results import Numbers, compare_results, is_scaled, numbers_in
 
 
 @jax.tree_util.register_static
@@ -103,14 +102,10 @@ def _recounted(rows: list[DriftRow], graph: Graph, logs: Logs) -> list[DriftRow]
 
 
 def _numbers(result: object) -> Numbers:
-    def is_packed(x: object) -> bool:
-        return _nests.is_qtensor(x) or _nests.is_stensor(x)
-
-    def unpacked(x: Any) -> object:
-        return x.dequantize() if _nests.is_qtensor(x) else x.to_array() if is_packed(x) else x
-
-    plain = [unpacked(x) for x in jax.tree.leaves(result, is_leaf=is_packed)]
-    return numbers_in(_calls.emptied(plain, (*_calls.ARRAY_TYPES, float))[1], _to_numpy)
+    leaves = jax.tree.leaves(result, is_leaf=is_scaled)
+    plain = [x for x in leaves if not is_scaled(x)]
+    arrays = _calls.emptied(plain, (*_calls.ARRAY_TYPES, float))[1]
+    return numbers_in([*arrays, *filter(is_scaled, leaves)], _to_numpy)
 
 
 def _to_numpy(x: jax.Array) -> Values | None:

@@ -22,6 +22,7 @@ from lowbit.jax_backend import _nnx
 from lowbit.jax_backend._overflow import _calls, _holders, _interpreter, _pairs, _places
 from lowbit.jax_backend._overflow._calls import Call, Traced
 from lowbit.jax_backend._overflow._graph import Graph, Input, Options
+from lowbit.jax_backend._overflow._held import Copies
 from lowbit.jax_backend._overflow._interpreter import Ran
 from lowbit.jax_backend._overflow._nodes import Node, name_of
 from lowbit.jax_backend._overflow._past import Past
@@ -29,6 +30,7 @@ from lowbit.jax_backend._overflow._rounding import Rounding
 from lowbit.overflow import _nests
 from lowbit.overflow._watching.families import F
 from lowbit.overflow._watching.ledger import NOWHERE, Doubt, Site
+from lowbit.quantization import QTensor
 
 _FLOATS = ("float16", "bfloat16", "float32", "float64")
 
@@ -142,7 +144,9 @@ class Twins:
         def converts(x: jax.Array) -> bool:
             return name_of(x.dtype) in _FLOATS and x.dtype != dtype and id(x) not in self._kept
 
-        if not any(map(converts, self.arrays)):
+        held = [x for x, _ in self.call.held.parts.values() if isinstance(x, QTensor)]
+        packed = [x for x in (*self._nest, *held) if _nests.is_qtensor(x)]
+        if not any(map(converts, self.arrays)) and all(x.dtype == dtype for x in packed):
             return self.wide.traced
         narrow = [jnp.astype(x, dtype) if converts(x) else x for x in self.arrays]
         count = len(self.call.arrays)
@@ -155,7 +159,12 @@ class Twins:
             if not isinstance(holder, types.FunctionType)
         }
         lend = functools.partial(self._past.rehearsal, edits)
-        prepare = functools.partial(_prepare_nnx, dtype if reconfigure else None)
+
+        def prepare(nest: object, objects: Sequence[object]) -> Copies:
+            _convert_packed(nest, dtype.name, spared=held)
+            _prepare_nnx(dtype if reconfigure else None, objects)
+            return {id(q): q._in_dtype(dtype.name) for q in held}
+
         return _calls.trace(call, extras, lend, prepare)
 
     def _all_rounded(self, why: str) -> Program:
@@ -183,13 +192,25 @@ def _names_float32(setting: object) -> bool:
     return is_name or setting is jnp.float32 or setting is np.float32
 
 
+def _convert_packed(nest: object, dtype: str, spared: Sequence[object]) -> None:
+    """Packed weights name their dtype, which would lift the model back. The scales stay as they
+    are. `nest` is a copy, apart from what is `spared`."""
+    originals = set(map(id, spared))
+    for each in _nests.walk(nest):
+        if isinstance(each, QTensor) and id(each) not in originals:
+            each._dtype = dtype
+        elif hasattr(type(each), "_rehearse_in") and "_text" in vars(each):
+            each._rehearse_in(dtype)
+
+
 def _prepare_nnx(for_float32: np.dtype[Any] | None, objects: Sequence[object]) -> None:
     """`nnx.Embed` notes its table's first dtype, and would lift the whole model back to that."""
     nnx = _nnx.module()
     for _, each in nnx.iter_graph(tuple(objects)) if objects else ():
-        is_plain = isinstance(each, nnx.Embed) and isinstance(each.embedding, nnx.Variable)
+        table = each.embedding if isinstance(each, nnx.Embed) else None
+        is_plain = isinstance(table, nnx.Variable) or _nests.is_qtensor(table)
         if is_plain and isinstance(each.dtype, np.dtype):  # Users write jnp.float32, which is none.
-            each.dtype = each.embedding[...].dtype
+            each.dtype = each.embedding.dtype
         is_set = isinstance(each, nnx.Module) and _names_float32(vars(each).get("dtype"))
         if is_set and for_float32 is not None:
             each.dtype = for_float32

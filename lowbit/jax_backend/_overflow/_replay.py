@@ -34,6 +34,7 @@ from lowbit.overflow._watching.origins import Finding
 _REPAIR = " (in Flax, give it dtype=jnp.float32)"
 _OPAQUE = {"xla_pmap", "pallas_call", "pure_callback", "io_callback", "ffi_call", "call_exported"}
 _OPAQUE |= {"custom_partitioning", "call_tf"}
+_FINITE_TROUBLE = ("erf", "lowbit_dequantize")
 _ACROSS_DEVICES = {"psum", "psum_invariant", "reduce_scatter"}
 
 
@@ -166,7 +167,7 @@ class _Replay:
     def _is_clean(self, step: Step, node: Node) -> bool:
         """Whether no trouble can begin here, as is so at nearly every step. The extremes of a
         loop's turns can't tell."""
-        if node.block.repeats or step.loss or step.clamp or step.name == "erf":
+        if node.block.repeats or step.loss or step.clamp or step.name in _FINITE_TROUBLE:
             return False
         found = [self._read(probe) for probe in (node.probe, node.exact) if probe]
         return node.same or not any(each.bad or each.zero for each in found)
@@ -222,13 +223,14 @@ class _Replay:
             return
         for finding in _idioms.of_lost_factor(step, op):
             yield self._enter(block, step, op, finding)
-        quiet = block.repeats and (step.loss or step.name in VANISHING or step.name == "erf")
+        quiet = block.repeats and (step.loss or step.name in (*VANISHING, *_FINITE_TROUBLE))
         if not (quiet or op.result.inf):
             return
         known = {origin.kind for origin in self.born[node]}
         for finding in self._find(step, op, explains(taints) or self.ledger.any_harmful()):
             unmarked = quiet and (step.loss or finding.kind == "underflow")
-            if finding.kind not in known and (unmarked or finding.detail == origins.MASK_COUNTED):
+            unmarked = unmarked or finding.detail in (origins.MASK_COUNTED, origins.CLIPPED_BLOCK)
+            if finding.kind not in known and unmarked:
                 yield self._enter(block, step, op, finding)
 
     def _clamped(
@@ -281,7 +283,9 @@ class _Replay:
         found = self._measure(node)
         op = Operation(step.name, F.OTHER, [], found, _format_of(node))
         given = self._read(node.exact) if node.exact else found
-        findings = list(origins.inherited(given, op, node.label))
+        reads = node in step.inputs
+        scales = reads and origins.is_scale(step.name, step.inputs.index(node), node.aval.ndim)
+        findings = list(origins.inherited(given, op, node.label, scales))
         if given.positive_inf > given.over and _idioms.is_weight(node):
             findings.append(origins.of_weight(given))
         self.born[node] = [self._enter(block, step, op, finding) for finding in findings]

@@ -33,8 +33,13 @@ def numbers_in(result: object, to_numpy: Callable[[Any], Values | None]) -> Numb
     """`to_numpy` takes an array of the framework's. It gives None if that has no values."""
     found = Numbers([], [], [], [])
     for name, field in _fields(result).items():
-        for value in _nests.walk([field]):
-            if isinstance(value, (list, tuple, dict)):
+        for value in _nests.walk([field], whole=is_scaled):
+            if _nests.is_stensor(value):  # It raises for a value beyond float64.
+                wide = np.complex128 if "complex" in str(value.dtype) else np.float64
+                _add(found, np.asarray(value.detach(), wide).copy())
+            elif _nests.is_qtensor(value):
+                _add(found, to_numpy(value.dequantize("float32")))
+            elif isinstance(value, (list, tuple, dict)):
                 items = value.values() if isinstance(value, dict) else value
                 found.texts.extend(each for each in items if isinstance(each, str))
             elif isinstance(value, (int, float, complex, np.ndarray, np.generic)):
@@ -43,6 +48,11 @@ def numbers_in(result: object, to_numpy: Callable[[Any], Values | None]) -> Numb
                 _add(found, to_numpy(value))
         found.fields.extend([name] * (len(found.floats) - len(found.fields)))
     return found
+
+
+def is_scaled(value: object) -> bool:
+    """Whether its parts say nothing of its values, one by one."""
+    return _nests.is_stensor(value) or _nests.is_qtensor(value)
 
 
 def _fields(result: object) -> dict[str, object]:

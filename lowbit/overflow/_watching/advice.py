@@ -32,6 +32,11 @@ _BY_DETAIL = {
         "detect_overflow(model) names it. If a conversion made the inf, load the weights again, "
         "and keep that module in float32 from the start."
     ),
+    origins.NAN_BLOCK: (
+        "mend the weight and quantize it again: one NaN or inf in it makes a whole block NaN. "
+        "detect_overflow(model) names it."
+    ),
+    origins.CLIPPED_BLOCK: "dequantize to float32 or bf16, or rescale the values first.",
     origins.SQUARES: "take the norm in float32, or use bf16.",
     origins.SINGULAR: "add a small multiple of the identity, or use lstsq or pinv.",
     origins.INDEFINITE: "add a small multiple of the identity, and build the matrix in float32.",
@@ -64,6 +69,8 @@ def on(origin: Origin, ledger: Ledger, scale: float | None) -> str:
         return _on_mask(effect)
     if finding.detail in _BY_DETAIL:
         return _BY_DETAIL[finding.detail]
+    if origins.NAN_BLOCK in finding.detail:
+        return "check the weight with detect_overflow. If it is finite, rescale the input."
     if finding.inherited:
         if origin.kind == "nan":
             return "watch the earlier step that made it. detect_overflow finds that step."

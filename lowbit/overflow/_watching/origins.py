@@ -34,6 +34,8 @@ MASK_COUNTED = "a masked, infinite value counts in the total"
 BEYOND_FORMAT = "a value is beyond the format's range"
 OUT_OF_BOUNDS = "an index is out of bounds, so JAX filled in NaN"
 INF_WEIGHT = "a weight or a running statistic already holds inf"
+NAN_BLOCK = "the packed weight is not finite"
+CLIPPED_BLOCK = "dequantize clamps what does not fit"
 INSIDE = "a value inside it leaves the range"
 SQUARES = "all the squares of a norm are lost to zero"
 REFUSED_EPS = "optax refuses an eps that is too small to be normal"
@@ -42,6 +44,10 @@ INDEFINITE = "the matrix is not positive definite"
 CLAMPED = "clamped before a cast"
 SCALE_TOO_SMALL = "no scale is large enough"
 SCALE_TOO_LARGE = "no scale is small enough, so all is lost to zero"
+
+_DEQUANTIZE = ("dequantize", "lowbit_dequantize")
+_PACKED_PRODUCTS = ("linear", "lowbit_linear", "grouped_product")
+_ORDINARY = 1e15  # A larger x may leave float32 inside a packed product, and so make NaN itself.
 
 
 class Finding(NamedTuple):
@@ -66,6 +72,8 @@ def find(op: Operation, tainted: bool = True) -> Iterator[Finding]:
     if result.inf and not tainted and _counts_a_mask(op):
         share = result.inf / result.size
         yield Finding("divide_by_zero", MASK_COUNTED, result.inf, share, mask=True)
+    if is_clipped(op.name, result, op.fmt):
+        yield Finding("overflow", CLIPPED_BLOCK, 1, 1 / result.size, harmful=True)
     overflowed = _overflowed(op)
     if "attention" in op.name and not (tainted or overflowed):  # A mask puts no inf in its results.
         overflowed = result.inf
@@ -85,6 +93,16 @@ def find(op: Operation, tainted: bool = True) -> Iterator[Finding]:
         yield from _vanished(op)
     elif op.name == "erf" and result.absmax == 1:  # As in 1 + erf(x), a normal distribution.
         yield Finding("underflow", "its tail is lost", 1, 1 / result.size, quiet=True)
+
+
+def is_clipped(name: str, result: Measure, fmt: Format) -> bool:
+    """Dequantizing makes no inf. It gives the format's last value for all beyond that."""
+    return name in _DEQUANTIZE and result.absmax == fmt.max
+
+
+def is_scale(name: str, index: int, ndim: int) -> bool:
+    """Whether a float operand is part of a packed weight, and neither x nor the bias."""
+    return name in _DEQUANTIZE or (name in _PACKED_PRODUCTS and index > 0 and ndim != 1)
 
 
 def of_rounding(op: Operation, scaled: bool) -> Iterator[Finding]:
@@ -139,11 +157,13 @@ def _counts_a_mask(op: Operation) -> bool:
     return totals and not op.name.endswith("backward") and any(x.inf for x in op.operands)
 
 
-def inherited(measure: Measure, op: Operation, name: str = "an input") -> Iterator[Finding]:
+def inherited(
+    measure: Measure, op: Operation, name: str = "an input", scales: bool = False
+) -> Iterator[Finding]:
     """The trouble in an array that no watched operation made: a weight, or an argument."""
     if measure.nan:
-        share = measure.nan / measure.size
-        yield Finding("nan", f"{name} already holds NaN", measure.nan, share, inherited=True)
+        detail = NAN_BLOCK if scales else f"{name} already holds NaN"
+        yield Finding("nan", detail, measure.nan, measure.nan / measure.size, inherited=True)
     if measure.over and not is_mask(measure.absmax, op.fmt):
         share, detail = measure.over / measure.size, f"{name} does not fit"
         mask = is_sentinel(measure.absmax) and not measure.positive_inf
@@ -234,6 +254,10 @@ def _why_nan(op: Operation) -> str:
         cases = {"0/0": op.operands[1].zero and op.operands[2].zero}
     elif op.name == "gather":
         cases = {OUT_OF_BOUNDS: True}
+    elif op.name in _DEQUANTIZE:
+        cases = {NAN_BLOCK: True}
+    elif op.name in _PACKED_PRODUCTS:  # Codes have no measure, so the rest must be clear.
+        cases = {NAN_BLOCK: not inf, INSIDE: not inf and first.absmax > _ORDINARY}
     elif op.name.startswith("nll_loss"):
         cases = {NO_LABELS: not inf}
     elif op.family is F.SOFTMAX or "softmax" in op.name:

@@ -9,7 +9,7 @@ from typing import Protocol
 from lowbit.overflow._text import counted, percent
 from lowbit.overflow._watching import advice
 from lowbit.overflow._watching.ledger import Ledger, Origin
-from lowbit.overflow._watching.origins import SCALE_TOO_SMALL
+from lowbit.overflow._watching.origins import CLIPPED_BLOCK, SCALE_TOO_SMALL
 
 _MOST_LISTED = 3
 
@@ -92,7 +92,9 @@ def extent(origin: Origin) -> str:
     if origin.kind != "overflow":
         return f"{finding.detail}, in {struck}"
     limit = f"{fmt}'s largest value, {fmt.max:.6g}"
-    if finding.magnitude is None:
+    if finding.detail == CLIPPED_BLOCK:
+        text = f"it gave {limit}"
+    elif finding.magnitude is None:
         text = f"{struck} beyond {limit}"
     else:
         times = finding.magnitude / fmt.max

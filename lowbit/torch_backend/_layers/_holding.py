@@ -332,7 +332,7 @@ def _in_dtype(q: QTensor[Tensor], dtype: torch.dtype) -> QTensor[Tensor]:
     name = str(dtype).removeprefix("torch.")
     if name not in FLOAT_DTYPES:
         raise TypeError(f"a packed layer computes in {', '.join(FLOAT_DTYPES)}, got {dtype}")
-    return assemble(q._parts, q.scheme, name, q._padding)
+    return q._in_dtype(name)
 
 
 def _moved(q: QTensor[Tensor], fn: Callable[[Tensor], Tensor]) -> QTensor[Tensor]:

@@ -16,12 +16,13 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from lowbit.overflow._watching.ledger import Doubt, Site
+from lowbit.overflow._watching.ledger import Doubt, Ledger, Site
 from lowbit.quantization import QTensor
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Args, Kwargs
 from lowbit.torch_backend._overflow import _places, _precision, _spelling
-from lowbit.torch_backend._overflow._narrow import CONVERTIBLE, Narrow
+from lowbit.torch_backend._overflow._measure import unobserved
+from lowbit.torch_backend._overflow._narrow import CONVERTIBLE, Narrow, is_float
 from lowbit.torch_backend._overflow._places import Places
 from lowbit.torch_backend._overflow._schemas import flat
 from lowbit.torch_backend._overflow._shadows import Shadows, can_shadow
@@ -43,10 +44,10 @@ _ENTERED |= {functional.multi_head_attention_forward}
 
 
 class Casts(TorchFunctionMode):
-    def __init__(self, narrow: Narrow, shadows: Shadows, places: Places) -> None:
+    def __init__(self, narrow: Narrow, shadows: Shadows, places: Places, ledger: Ledger) -> None:
         super().__init__()
         self._narrow, self._shadows, self._places = narrow, shadows, places
-        self._spelling = Spelling()
+        self._ledger, self._spelling = ledger, Spelling()
         self.args: Args = ()  # Those of the Python call under way.
         self.asked: Meaning | None = None  # The dtype that it names.
         self.is_casting = False
@@ -69,9 +70,29 @@ class Casts(TorchFunctionMode):
         self.asked = WIDE if inside else asked
         try:
             result = func(*args, **kwargs)
+            if getattr(func, "__name__", "").startswith("fft_"):
+                self._try_narrow(func, args, kwargs)
             return result if asked is None else self._as(result, asked)
         finally:
             self.args, self.asked = before
+
+    def _try_narrow(self, func: Callable[..., Any], args: Args, kwargs: Kwargs) -> None:
+        """A Fourier transform checks its dtype, and makes it complex, before any operator runs."""
+        x = args[0] if args else kwargs.get("input")
+        options = {name: each for name, each in kwargs.items() if name not in ("input", "out")}
+        if is_float(x) and can_shadow(x) and self.meaning_of(x).narrow:
+            try:
+                with unobserved():
+                    func(x.to(self._narrow.dtype), *args[1:], **options)
+            except RuntimeError:
+                self.note_no_kernel(func.__name__)
+
+    def note_no_kernel(self, name: str) -> None:
+        if not self._narrow.carried:
+            self._ledger.note(
+                f"torch refuses {name} in {self._narrow.fmt} on this device, so a real run would "
+                "raise: cast its input to float32. Here it ran in float32, and was rounded."
+            )
 
     def _entered(self, func: Callable[..., Any], types: Args, args: Args, kwargs: Kwargs) -> object:
         enter = getattr(torch.overrides, "redispatch_function", None)  # It came with torch 2.12.
@@ -132,11 +153,15 @@ class Casts(TorchFunctionMode):
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame.f_code is not QTensor.dequantize.__code__:
             frame = frame.f_back
-        if frame is None or frame.f_back is None or frame.f_back is not _places.callers_frame():
+        if frame is None or frame.f_back is None:
             return WIDE
         given = frame.f_locals["dtype"]
-        if given is None or dtype not in _FULL:
-            return Meaning(was_narrow or given is not None)
+        if given is None:
+            return Meaning(was_narrow)
+        if frame.f_back is not _places.callers_frame():
+            return WIDE
+        if dtype not in _FULL:
+            return NARROW
         return self._spelled("dequantize", frame.f_back, dtype, ()) if given is dtype else WIDE
 
     def _spelled(self, name: str, frame: FrameType, dtype: torch.dtype, args: Args) -> Meaning:

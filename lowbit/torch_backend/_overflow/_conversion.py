@@ -25,8 +25,10 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from lowbit.overflow import _nests
+from lowbit.quantization import QTensor
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Args, Kwargs
+from lowbit.torch_backend._layers._weight import PackedWeight
 from lowbit.torch_backend._overflow import _precision
 from lowbit.torch_backend._overflow._measure import storage_of, unobserved
 from lowbit.torch_backend._overflow._narrow import CONVERTIBLE, Narrow, is_float, random_state
@@ -52,6 +54,7 @@ class Conversion:
         self._noted: dict[int, object] = {}
         self._empty: list[Any] = []
         self._weights: dict[int, Tensor] = {}  # Those that are converted, or must not be.
+        self._scales: set[int] = set()  # Of the QTensors that the call holds.
         self._made = weakref.WeakSet[torch.UntypedStorage]()
         self._backups = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
         self.arguments: set[torch.UntypedStorage] = set()
@@ -63,31 +66,49 @@ class Conversion:
         given = list(reachable([*args, *kwargs.values()]))
         near = list(reachable([fn], through_functions=True))
         copies: dict[int, Tensor] = {}
+        dtype = str(self._narrow.dtype).removeprefix("torch.")
 
         def copied(x: Tensor) -> Tensor:
-            if x.dtype not in CONVERTIBLE or (x.requires_grad and x.is_leaf):
+            if isinstance(x, PackedWeight):
+                return PackedWeight.of(x.stored._in_dtype(dtype), x.is_transposed)
+            if not self._converts(x) or (x.requires_grad and x.is_leaf):
                 return x
             if id(x) not in copies:
                 copies[id(x)] = self._converted(x.detach()).requires_grad_(x.requires_grad)
             return copies[id(x)]
 
         with unobserved():
+            for value in (*given, *near):
+                if isinstance(value, QTensor):
+                    self._take_packed(value, dtype)
             narrow: tuple[Args, Kwargs] = _internals.tree_map_only(Tensor, copied, (args, kwargs))
         self.arguments = set(self.unread)
         self._note(given)
         for value in (*given, *near):
             if isinstance(value, nn.Module):
                 self.take_module(value)
-        floats = [x for x in given if is_float(x)]
+        floats = [x for x in given if is_float(x) and self._converts(x)]
         # A function that is given no floats has its inputs from outside.
         if not floats and not (given and any(isinstance(x, nn.Module) for x in (*given, *near))):
-            floats = [x for x in near if is_float(x)]
+            floats = [x for x in near if is_float(x) and self._converts(x)]
         for x in floats:
             if id(x) not in copies and x.is_leaf:
                 self.take_weight(x)
         for value in (*given, *near):
             self._take_other(value)
         return narrow
+
+    def _take_packed(self, q: QTensor[Tensor], dtype: str) -> None:
+        """As in a layer that is converted, its dtype changes and its scales don't."""
+        self._scales.update(map(id, q._parts))
+        self._undo.append(functools.partial(setattr, q, "_dtype", q._dtype))
+        q._dtype = dtype
+
+    def _converts(self, x: Tensor) -> bool:
+        """An STensor keeps its own precision."""
+        if _nests.is_stensor(x) or isinstance(x, PackedWeight):
+            return False
+        return x.dtype in CONVERTIBLE and id(x) not in self._scales
 
     def _take_other(self, value: object) -> None:
         if isinstance(value, Optimizer):
@@ -156,7 +177,7 @@ class Conversion:
 
     def take_weight(self, x: Tensor) -> None:
         """Converts a leaf in place, since an optimizer or a gradient may go by its identity."""
-        if id(x) not in self._weights:
+        if id(x) not in self._weights and not _nests.is_stensor(x):
             self._weights[id(x)] = x
             with unobserved():
                 self._note([x])
@@ -188,7 +209,7 @@ class Conversion:
             optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
 
     def _converted(self, x: Tensor, keep: bool = False) -> Tensor:
-        if x.dtype not in CONVERTIBLE or storage_of(x) in self._made:
+        if not self._converts(x) or storage_of(x) in self._made:
             return x
         with torch.inference_mode(x.is_inference()):
             wide = x.detach()
@@ -260,6 +281,9 @@ def _saved(value: Any) -> Undo | None:
     if isinstance(value, CONTAINERS):
         content = list(value.items() if isinstance(value, dict) else value)
         return functools.partial(_refill, value, content)
+    if _nests.is_stensor(value):  # Its `data` is not its value. A write may give it new parts.
+        parts, gradient = list(vars(value).items()), value.grad if value.is_leaf else None
+        return functools.partial(_reset_stensor, value, parts, gradient)
     if isinstance(value, Tensor) and value.is_leaf and not _internals.is_functorch_wrapped(value):
         gradient = value.grad
         data = [x.data for x in (value, gradient) if x is not None]
@@ -286,6 +310,11 @@ def _refill(container: Any, content: list[Any]) -> None:
             container[key] = value
     else:
         (container.extend if isinstance(container, (list, deque)) else container.update)(content)
+
+
+def _reset_stensor(x: Tensor, parts: list[Any], gradient: Tensor | None) -> None:
+    _refill(vars(x), parts)
+    x.grad = gradient
 
 
 def _reset(x: Tensor, gradient: Tensor | None, data: list[Tensor]) -> None:

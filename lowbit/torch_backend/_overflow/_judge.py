@@ -323,7 +323,9 @@ class Judge:
         """Enters the trouble in `x`, which no watched operation made."""
         op = Operation(call.name, F.OTHER, [], found, self.format_of(x.dtype))
         site = self.places.site(op.name, call.node)
-        findings = [origins.of_weight(found)] if is_weight else origins.inherited(found, op)
+        index = next((i for i, each in enumerate(call.operands) if each is x), 0)
+        findings = origins.inherited(found, op, scales=origins.is_scale(op.name, index, x.ndim))
+        findings = iter([origins.of_weight(found)]) if is_weight else findings
         born = [self.ledger.enter(site, op, each) for each in findings]
         if born:
             self.saw_trouble = True
@@ -347,6 +349,8 @@ def _may_have_lost(call: Invocation, result: Measure, fmt: Format) -> bool:
         and not fmt.has_inf
         and (traits.family is F.CAST or not fmt.has_nan)
     ):
+        return True
+    if origins.is_clipped(traits.name, result, fmt):
         return True
     if not result.zero:
         return traits.name == "erf" and result.absmax == 1

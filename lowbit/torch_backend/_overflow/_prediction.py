@@ -42,12 +42,12 @@ class Predictor(Watcher):
         self._narrow = Narrow(fmt)
         super().__init__(ledger, model, self._narrow)
         self._shadows = Shadows(self._narrow.dtype)
-        self._casts = Casts(self._narrow, self._shadows, self.places)
+        self._casts = Casts(self._narrow, self._shadows, self.places, ledger)
         self.calls = [self._casts]
         self._truths: list[object] = []  # The wide results of the operation in hand.
         self._saw_narrow = False
         self._unfilled = weakref.WeakSet[torch.UntypedStorage]()
-        self._narrow_codes = weakref.WeakSet[torch.UntypedStorage]()
+        self._wide_codes = weakref.WeakSet[torch.UntypedStorage]()
         self._sums = Sums()
         self._read_before = weakref.WeakSet[torch.UntypedStorage]()
 
@@ -76,16 +76,18 @@ class Predictor(Watcher):
         return super()._run(call)
 
     def _after_own(self, call: Invocation, returned: object) -> None:
-        """A QTensor gives back the dtype that it was made from, which no tensor of it shows."""
+        """A QTensor gives back the dtype that it was made from, which no tensor of it shows. One
+        that is older than the run is converted with the model."""
         source, result = call.operands[0], next(call.results(returned), None)
         if not isinstance(result, Tensor) or not can_shadow(result):
             return
-        if call.name == "quantize" and self._is_narrow(source):
-            self._narrow_codes.add(result.untyped_storage())
+        if call.name == "quantize" and not self._is_narrow(source):
+            self._wide_codes.add(result.untyped_storage())
         elif call.name == "dequantize" and result is returned:
-            was_narrow = storage_of(source) in self._narrow_codes
-            meaning = self._casts.of_dequantized(result.dtype, was_narrow)
+            stays = storage_of(source) in self._wide_codes or _precision.inside_kept_module()
+            meaning = self._casts.of_dequantized(result.dtype, not stays)
             if meaning.narrow:
+                self._saw_narrow = True
                 given = self.judged_as(result)
                 values = self._cast(given, self._narrow.dtype, call.node, meaning.doubt)
                 self._shadows.put(
@@ -245,6 +247,7 @@ class Predictor(Watcher):
             return x
         is_scale = call.traits.own is not None and x is not call.operands[0]
         is_scale |= call.name == "dequantize" or (not x.ndim and _places.is_called_by("torch.amp"))
+        is_scale |= _places.is_called_by("lowbit.quantization._indexing")
         same = x.dtype is self._narrow.dtype and not self._narrow.carried
         if same or is_scale or _precision.inside_kept_module():
             self._shadows.put(x, None)
@@ -300,6 +303,8 @@ class Predictor(Watcher):
             if "without overflow" in str(error) and not narrow.carried:
                 reason = f"it raises, as its number does not fit {narrow.fmt}: take it from finfo"
                 self.ledger.doubt(self.places.site(twin.name, twin.node), reason)
+            elif all(x.dtype is narrow.dtype for x in twin.operands if is_float(x)):
+                self._casts.note_no_kernel(twin.name)
             if rewind is not None:
                 rewind()
             full = {i: x for i, x in dtypes.items() if x.itemsize > 2}

@@ -88,12 +88,12 @@ def numbers_of(result: object, copy: bool) -> Numbers:
     """With `copy`, nothing that runs later can change them."""
 
     def converted(x: object) -> Values | None:
-        found = _as_numpy(x.detach()) if isinstance(x, Tensor) else np.asarray(x)
-        shares = isinstance(x, Tensor) and (x.itemsize > 2 or not x.is_floating_point())
+        with unobserved():
+            found = _as_numpy(x.detach()) if isinstance(x, Tensor) else np.asarray(x)
+            shares = isinstance(x, Tensor) and (x.itemsize > 2 or not x.is_floating_point())
         return found.copy() if copy and shares and found is not None else found
 
-    with unobserved():
-        return numbers_in(result, converted)
+    return numbers_in(result, converted)
 
 
 def _as_on_any_dtype(site: Site, call: Invocation) -> Site:
