@@ -84,6 +84,14 @@ def changed(objects: Sequence[object], before: Sequence[object]) -> object:
     return module().from_flat_state(new)
 
 
+def to_write_back(objects: Sequence[object], before: Sequence[object]) -> object:
+    """Their variables and new arrays. An old array may lie in a QTensor, which is read-only."""
+    if not objects:
+        return None
+    known, state = set(map(id, before)), module().to_flat_state(split(objects)[1])
+    return module().from_flat_state([(path, x) for path, x in state if id(x) not in known])
+
+
 def _parts(objects: Sequence[object]) -> dict[object, object]:
     found = module().iter_graph(tuple(objects)) if objects else ()
     return {path: each for path, each in found if is_object(each)}

@@ -65,6 +65,21 @@ def test_scales_are_not_converted(make, scheme):
         assert watch(fn, fits="fp16")(*args)[1].events == []
 
 
+@pytest.mark.parametrize("hold", [nnx.data, nnx.Variable])
+def test_an_nnx_module_may_hold_a_qtensor(hold):
+    class Layer(nnx.Module):
+        def __init__(self):
+            self.weight = hold(quantize(jnp.array(WEIGHT), "nvfp4"))
+
+        def __call__(self, x):
+            q = self.weight.get_value() if hold is nnx.Variable else self.weight
+            return x @ q.dequantize().T
+
+    layer, x = Layer(), jnp.array(X)
+    assert watch(layer, fits="fp16")(x)[1].first.op == "dot_general"
+    assert layer(x).max() > 3e5
+
+
 def test_a_layers_weight_is_an_argument_like_any_other():
     weight, x = packed_model(torch.tensor, WEIGHT / 1e4, "fp8_row")[0].weight, torch.tensor(X)
     expected = relative_error(linear(x.half(), weight), linear(x, weight).numpy())

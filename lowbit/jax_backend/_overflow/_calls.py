@@ -127,7 +127,8 @@ def trace(
             with _scopes.named_scopes([*objects, *map(copy_of, held.modules), *modules]):
                 result = copy_of(held.fn)(*given[0], **given[1])
         changes = list(_nnx.settings(objects) - settings)
-        shell, outputs, _ = emptied((result, _nnx.split(objects)[1], changes), (jax.Array,))
+        state = _nnx.to_write_back(objects, leaves)
+        shell, outputs, _ = emptied((result, state, changes), (jax.Array,))
         own = set(map(id, emptied(result, (jax.Array,))[1]))
         found.append((shell, [i for i, x in enumerate(outputs) if id(x) in own]))
         return outputs
