@@ -40,9 +40,10 @@ print(torch.cuda.get_device_name())
 """
 # An editable install comes before PYTHONPATH.
 IS_THIS_BUILD = """
-import sys, lowbit._core as core
+import sys, lowbit, lowbit._core as core
 if not core.__file__.startswith(sys.argv[1]):
     sys.exit(f"{core.__file__} hides the new build: uninstall lowbit from {sys.executable}")
+lowbit.show_config()
 """
 
 
