@@ -2,7 +2,7 @@
 
 `python` blocks must not raise, and `pycon` blocks must print what they show. Each line of an `sh`
 block that starts with `lowbit` must succeed. A comment `<!-- needs: network -->` on the line before
-a block leaves it out when offline.
+a block leaves it out when offline, and `<!-- needs: TorchScript -->` where torch has dropped that.
 """
 
 import doctest
@@ -13,8 +13,11 @@ import subprocess
 import sys
 import types
 
+from tests.versions import has_torchscript
+
 BLOCK = re.compile(
-    r"^(?P<online><!-- needs: network -->\n)?```(?P<kind>python|pycon|sh)\n(?P<code>.*?)^```$",
+    r"^(?P<online><!-- needs: network -->\n)?(?P<scripted><!-- needs: TorchScript -->\n)?"
+    r"```(?P<kind>python|pycon|sh)\n(?P<code>.*?)^```$",
     re.MULTILINE | re.DOTALL,
 )
 
@@ -26,6 +29,8 @@ def run(page, online):
     for block in BLOCK.finditer(text):
         line = text.count("\n", 0, block.start("code"))
         if block["online"] and not online:
+            continue
+        if block["scripted"] and not has_torchscript():
             continue
         if block["kind"] == "sh":
             for command in re.findall(r"^lowbit .*", block["code"], re.MULTILINE):

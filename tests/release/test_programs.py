@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from tests.release import STORED, each_release, programs, recorded
-from tests.versions import require
+from tests.versions import require, require_torchscript
 
 
 def contents(path):
@@ -40,6 +40,7 @@ def test_an_exported_program_still_warns(release, caplog):
 @each_release
 def test_the_scripted_program(release):
     """It draws its own key, so the values are ones that both formats hold."""
+    require_torchscript()
     x = torch.tensor([0.5, -1.25, 6.0, 0.0, 448.0])
     results = torch.jit.load(STORED / release / "scripted.pt")(x)
     assert [result.tolist() for result in results] == [x.tolist()] * 2

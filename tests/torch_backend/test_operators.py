@@ -10,6 +10,7 @@ import torch
 import lowbit
 from lowbit.torch_backend import round_to_fp8_represented_as_int8, undo_int8_fp8
 from tests.torch_backend.common import encode, expected, independent, midpoints, noise
+from tests.versions import require_torchscript
 
 STOCHASTIC = "encode e4m3_bias7_fn float32 uint8 stochastic overflow"
 
@@ -41,6 +42,7 @@ def there_and_back(t: torch.Tensor, codes: torch.Tensor, out: Optional[torch.Ten
 
 
 def test_a_script_saves_loads_and_keeps_its_writes(tmp_path):
+    require_torchscript()
     torch.jit.script(there_and_back).save(str(tmp_path / "pair.pt"))
     loaded, x = torch.jit.load(tmp_path / "pair.pt"), midpoints(4096)
     for seed in range(4):  # TorchScript optimises after the first calls.
@@ -58,6 +60,7 @@ def twice(t: torch.Tensor):
 
 @pytest.mark.parametrize("how", ["script", "trace"])
 def test_torchscript_keeps_draws_apart(how):
+    require_torchscript()
     x = midpoints(4096)
     program = (
         torch.jit.script(twice) if how == "script" else torch.jit.trace(twice, x, check_trace=False)
