@@ -69,6 +69,8 @@ def skip_if_for_want_of_a_package(node, report):
         ):
             if importlib.util.find_spec(name) is None:
                 report.outcome, report.longrepr = "skipped", (str(node.path), 0, f"needs {name}")
+        if "layers need a newer Flax than" in text:
+            report.outcome, report.longrepr = "skipped", (str(node.path), 0, "needs a newer Flax")
     return report
 
 

@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import flax
 from flax import nnx
 
 from lowbit._arguments import kind_of
@@ -66,6 +67,11 @@ def variables(
 
     Flax's own walks visit what is shared only once, and so can't tell that it is tied.
     """
+    if not hasattr(nnx, "Pytree"):
+        raise ImportError(
+            f"lowbit's Flax layers need a newer Flax than {flax.__version__}: "
+            "install 0.12.1 or later, on Python 3.11 or later"
+        )
     if isinstance(node, Mapping):
         children = dict(node)
     elif isinstance(node, (list, tuple)):
