@@ -93,7 +93,8 @@ def test_recurrent_layers_in_two_threads_leave_the_fused_kernels_on(monkeypatch)
                 return func(*args, **kwargs or {})
 
         layer, x = nn.LSTM(2, 2), stensor(torch.ones(1, 1, 2))
-        _python_dispatch._push_mode(Pausing())
+        mode = Pausing()  # torch 2.8 crashes on popping one that nothing else refers to.
+        _python_dispatch._push_mode(mode)
         try:
             return type(layer(x, (x, x))[0])
         finally:

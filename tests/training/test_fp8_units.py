@@ -134,6 +134,7 @@ def test_a_healthy_layer_is_watched_without_alarm(array, fits, units):
 def products_on_cuda(patch, recipe, sizes=(48, 32, 64), dtype=torch.bfloat16, gpu=(8, 9)):
     """Which of Y, dX and dW go to the scaled product, whose fake kernel checks CUDA's layouts."""
     patch.setattr(torch.cuda, "is_available", lambda: True)
+    patch.setattr("torch._subclasses.fake_tensor.init_gpu_context", lambda device: None)
     patch.setattr(torch.cuda, "get_device_capability", lambda device: gpu)
     (tokens, inputs, outputs), recipe, found = sizes, lowbit.as_recipe(recipe), []
     with fake_calls() as calls:
