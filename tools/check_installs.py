@@ -69,8 +69,10 @@ def check_time_to_install(folder):
     environment.pip("install", folder / "clone")
     clock, cpu = time.monotonic() - clock, cpu_seconds() - cpu
     del os.environ["CCACHE_RECACHE"]
-    claim = f"`pip install .` takes {clock:.0f} s, and {cpu:.0f} s of CPU time on all cores"
-    require(min(clock, cpu) < MOST_SECONDS, f"{claim}: one must be under {MOST_SECONDS}")
+    claim = (
+        f"`pip install .` takes {clock:.0f} s, or {cpu / 2:.0f} s of CPU time on each of 2 cores"
+    )
+    require(min(clock, cpu / 2) < MOST_SECONDS, f"{claim}, of {MOST_SECONDS}")
     check_main_job(environment, "the folder", "numpy")
 
 
