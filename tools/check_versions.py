@@ -17,7 +17,7 @@ from tools._environments import ROOT, Environment, copy_tests
 FOLDER = ROOT / "build" / "versions"
 # Python 3.11 is that of `make test`. A package with no version is the newest that the Python takes.
 MATRIX = {
-    "3.9": ["torch==2.8.0", "array-api-compat==1.11", "ml_dtypes==0.5.0"],
+    "3.9": ["torch==2.8.0", "array-api-compat==1.11.2", "ml_dtypes==0.5.0"],
     "3.10": ["torch==2.8.0", "jax==0.6.2", "optax", "flax", "transformers", "peft"],
     "3.12": ["jax<0.12.2", "optax", "flax"],  # Flax 0.12.12 fails to import on later ones.
     "3.13": ["torch", "jax", "optax", "equinox", "scipy", "transformers", "peft"],
