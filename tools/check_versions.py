@@ -23,6 +23,8 @@ MATRIX = {
     "3.13": ["torch", "jax", "optax", "equinox", "scipy", "transformers", "peft"],
 }
 FOR_TESTS = ["array-api-strict", "flit_core", "hypothesis", "mpmath", "pip", "pytest-xdist"]
+# No --doctest-modules: a helper that it fails to import, for want of a package, stays half loaded.
+PYTEST = ["-m", "pytest", "--override-ini=addopts=--import-mode=importlib", "--allow-missing"]
 
 
 def interpreter(version):
@@ -53,10 +55,10 @@ def check(version, installer, pytest_arguments):
     left_out = ["core/test_processors.py"]  # It builds the core again, with no Python in it.
     if not {"torch", "jax"} <= set(packages):
         left_out.append("stable")  # They compare the two frameworks throughout.
-    options = ["--allow-missing", "-q", "-rfE", *(f"--ignore=tests/{name}" for name in left_out)]
+    options = ["-q", "-rfE", *(f"--ignore=tests/{name}" for name in left_out)]
     print(title, flush=True)
     try:
-        environment.run("python", "-m", "pytest", *options, *pytest_arguments, cwd=copy)
+        environment.run("python", *PYTEST, *options, *pytest_arguments, cwd=copy)
     except subprocess.CalledProcessError:
         return f"FAILED  {title}", False
     return f"passed  {title}", True

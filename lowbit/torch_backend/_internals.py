@@ -134,7 +134,7 @@ class MissingInternal(RuntimeError):
     def __init__(self, path: str) -> None:
         super().__init__(
             f"this feature of lowbit needs {path.replace(':', '.')}, which torch "
-            f"{torch.__version__} does not have: upgrade lowbit, or use a torch from 2.8 to 2.14"
+            f"{torch.__version__} does not have: upgrade lowbit, or use a torch from 2.8 to 2.16"
         )
 
 
