@@ -97,7 +97,8 @@ class Holder(nn.Module):
         parts = [name for packing in self._packings.values() for name in packing.buffers]
         buffers = {name: x for name, x in self._buffers.items() if name not in parts}
         weights = {name: self._packed_weight(name) for name in self._packings}
-        return {**weights, **vars(self), "_buffers": buffers, "_packings": None}
+        own = {name: buffers if x is self._buffers else x for name, x in vars(self).items()}
+        return {**weights, **own, "_packings": None}
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name not in vars(self).get("_packings", ()):
