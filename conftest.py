@@ -22,6 +22,13 @@ if platform.libc_ver()[0] == "glibc":
     ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 2**28)
     ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 2**25)
 
+# Triton reads this when it is imported, which any test's use of torch.compile may bring about.
+if importlib.util.find_spec("triton") and importlib.util.find_spec("torch"):
+    import torch
+
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
+
 # tools/sanitize.py names another build of the extension, to stand in for the installed one.
 if "LOWBIT_TEST_CORE" in os.environ:
     spec = importlib.util.spec_from_file_location("lowbit._core", os.environ["LOWBIT_TEST_CORE"])
@@ -76,7 +83,10 @@ def skip_if_for_want_of_a_package(node, report):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
-    return skip_if_for_want_of_a_package(collector, (yield))
+    report = yield
+    if report.failed:  # Or a module that imports from this one would find half of it.
+        sys.modules.pop(collector.nodeid.removesuffix(".py").replace("/", "."), None)
+    return skip_if_for_want_of_a_package(collector, report)
 
 
 @pytest.hookimpl(wrapper=True)

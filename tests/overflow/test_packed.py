@@ -9,6 +9,7 @@ from flax import nnx
 
 import lowbit
 from lowbit import drift, linear, quantize, stensor, watch
+from tests import versions
 
 both = pytest.mark.parametrize("make", [torch.tensor, jnp.array], ids=["torch", "jax"])
 WEIGHT = np.random.default_rng(0).uniform(90, 110, (4, 32)).astype(np.float32)
@@ -65,8 +66,11 @@ def test_scales_are_not_converted(make, scheme):
         assert watch(fn, fits="fp16")(*args)[1].events == []
 
 
-@pytest.mark.parametrize("hold", [nnx.data, nnx.Variable])
-def test_an_nnx_module_may_hold_a_qtensor(hold):
+@pytest.mark.parametrize("name", ["data", "Variable"])
+def test_an_nnx_module_may_hold_a_qtensor(name):
+    versions.require("flax", (0, 12))
+    hold = getattr(nnx, name)
+
     class Layer(nnx.Module):
         def __init__(self):
             self.weight = hold(quantize(jnp.array(WEIGHT), "nvfp4"))

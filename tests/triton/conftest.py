@@ -14,9 +14,6 @@ collect_ignore_glob = [] if is_wanted else ["test_*.py"]
 if is_wanted:
     from tests.triton.common import DEVICE
 
-    if DEVICE == "cpu":
-        os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when it is imported.
-
 
 @pytest.fixture
 def few_programs(monkeypatch):
