@@ -9,6 +9,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, parallelize_modul
 from torch.nn.parallel import DistributedDataParallel
 
 from lowbit.torch_backend import use_recipe
+from tests import versions
 from tests.processes import run_in_two_gloo_processes
 from tests.training.common import error
 from tests.training.test_torch import network, tensors
@@ -50,4 +51,5 @@ def check_data_parallelism():
 
 
 def test_ddp_and_fsdp2_average_gradients_with_bits_of_their_own(tmp_path):
+    versions.require("torch", (2, 13))  # On gloo, torch 2.8's FSDP2 sums where it should average.
     run_in_two_gloo_processes(check_data_parallelism, tmp_path)
