@@ -106,11 +106,11 @@ def scales_shape(scheme: Scheme, shape: Sequence[int], examples: int = 0) -> Sha
     if scheme.block is None:
         return tuple(shape[:examples])
     rows, columns = scheme.block
-    down = [_blocks_in(size, rows) for size in shape[-2:-1]]
-    return (*shape[:-2], *down, _blocks_in(shape[-1], columns))
+    down = [blocks_in(size, rows) for size in shape[-2:-1]]
+    return (*shape[:-2], *down, blocks_in(shape[-1], columns))
 
 
-def _blocks_in(size: int, side: int | None) -> int:
+def blocks_in(size: int, side: int | None) -> int:
     return 1 if side is None else (size + side - 1) // side
 
 

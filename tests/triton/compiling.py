@@ -125,7 +125,7 @@ def described(kernel):
     }
 
 
-def launches(architecture, name, describe=described):
+def launches(architecture, name):
     import triton
     from triton.backends.compiler import GPUTarget
 
@@ -139,7 +139,7 @@ def launches(architecture, name, describe=described):
         def __getitem__(self, grid):
             def compile_only(*arguments, **options):
                 with _disable_current_modes():
-                    found.append(describe(self.kernel.warmup(*arguments, grid=grid, **options)))
+                    found.append(described(self.kernel.warmup(*arguments, grid=grid, **options)))
 
             return compile_only
 

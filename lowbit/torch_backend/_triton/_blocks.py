@@ -14,13 +14,12 @@ from torch import Tensor
 
 from lowbit._typing import Array, Shape
 from lowbit.quantization import _blocks, _plan, _portable
+from lowbit.quantization._blocks import Block
 from lowbit.quantization._plan import Quantization
 from lowbit.quantization._scheme import Scheme
 from lowbit.rounding import _fields
 from lowbit.torch_backend._triton._tiles import Argument, Axes, PerExample, Tile
 from lowbit.torch_backend._triton._writer import Operand, Value
-
-Block = tuple["int | None", "int | None"]
 
 
 class Dense(NamedTuple):
@@ -51,8 +50,7 @@ def axes_of(scheme: Scheme, shape: Shape, examples: int) -> Axes:
 
 
 def per_block(axes: Axes, block: Block, x: Tensor | None) -> Dense:
-    sizes = axes.rows, axes.columns
-    return Dense(x, *(1 if side is None else -(-size // side) for size, side in zip(sizes, block)))
+    return Dense(x, *map(_plan.blocks_in, (axes.rows, axes.columns), block))
 
 
 def parts_of(scheme: Scheme, axes: Axes, parts: Sequence[Tensor]) -> Parts:

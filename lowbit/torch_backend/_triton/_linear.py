@@ -34,14 +34,14 @@ def linear(call: Call[Product], arrays: Sequence[Tensor], results: Sequence[Tens
     axes = Axes(weight_shape(call), 0, 1)
     # A strip is 4 rows. If the outputs are columns it is 32, so that it reads runs of bytes.
     size = Size(_tiles.TILE // 32, 32) if plan.transposed else Size(4, _tiles.TILE // 4)
-    down, across = -(-axes.rows // size.height), -(-axes.columns // size.width)
+    cover = axes.cover(size)
     group = min(power_of_two(tokens), _TOKENS_AT_ONCE)
     groups = -(-tokens // group)
     launch(
         _linear,
-        groups * (across if plan.transposed else down),
+        groups * (cover.across if plan.transposed else cover.down),
         size.warps,
-        Cover(size, axes.rows, axes.columns, down, across),
+        cover,
         plan,
         (Fixed(group), groups, tokens),
         Axes(tuple(x.shape), 0, x.ndim - 1).strided(x),

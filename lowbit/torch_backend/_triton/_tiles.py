@@ -161,11 +161,14 @@ class Axes(NamedTuple):
         width = max(width, least.width, BLOCK)
         return Size(max(area // width, least.height), width, BLOCK * scale)
 
+    def cover(self, size: Size) -> Cover:
+        down, across = -(-self.rows // size.height), -(-self.columns // size.width)
+        return Cover(size, self.rows, self.columns, down, across)
+
     def launch(self, body: Body, size: Size, *arguments: object) -> None:
         """The body's first argument, after the writer, is a `Cover`."""
-        down, across = -(-self.rows // size.height), -(-self.columns // size.width)
-        cover = Cover(size, self.rows, self.columns, down, across)
-        launch(body, self.matrices * down * across, size.warps, cover, *arguments)
+        cover = self.cover(size)
+        launch(body, self.matrices * cover.down * cover.across, size.warps, cover, *arguments)
 
 
 def as_elements(tensors: Sequence[Tensor], examples: int, stream: Stream | None) -> Axes:
