@@ -16,6 +16,7 @@ import lowbit
 from lowbit import watch
 from lowbit.jax_backend import optim
 from tests import versions
+from tests.overflow.watching import assert_no_false_alarm, assert_none_is_missed
 
 INF, E4M3, LABELS, TAIL = np.inf, jnp.float8_e4m3fn, np.array([0, 1]), [-1, -30]
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
@@ -380,21 +381,10 @@ HEALTHY = {
 
 
 def test_every_fault_is_named_with_its_advice(sample, capsys):
-    names, missed = sample(FAULTS, 2), []
-    for name in names:
-        program, start, advice = FAULTS[name]
-        report = program()
-        first, said = report.first, str(report).partition("Try:")[2].partition("\n")[0]
-        if first is None or not f"{first.kind} {first.op}".startswith(start) or advice not in said:
-            missed.append(f"{name}: {report}")
-    with capsys.disabled():
-        print(f"\nJAX: {len(missed)} of {len(names)} planted faults are missed")
-    assert not missed, "\n\n".join(missed)
+    faults = {name: (FAULTS[name][0](), *FAULTS[name][1:]) for name in sample(FAULTS, 2)}
+    assert_none_is_missed("JAX", faults, capsys)
 
 
 def test_no_healthy_program_is_blamed_or_doubted(sample, capsys):
     reports = {name: HEALTHY[name]() for name in sample(HEALTHY, 2)}
-    alarms = [f"{name}: {each}" for name, each in reports.items() if each.first or each.unsure]
-    with capsys.disabled():
-        print(f"\nJAX: {len(alarms)} of {len(reports)} healthy programs raise a false alarm")
-    assert not alarms, "\n\n".join(alarms)
+    assert_no_false_alarm("JAX", reports, capsys)

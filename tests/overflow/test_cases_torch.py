@@ -12,6 +12,7 @@ from lowbit import FP16, watch
 from lowbit.torch_backend import optim
 from tests.overflow import architectures
 from tests.overflow.networks import half
+from tests.overflow.watching import assert_no_false_alarm, assert_none_is_missed
 
 INF, E4M3 = math.inf, torch.float8_e4m3fn
 LABELS = torch.tensor([0, 1])
@@ -390,23 +391,13 @@ def report_of(program):
 
 @pytest.mark.filterwarnings("ignore:.*global_scale")
 def test_every_fault_is_named_with_its_advice(capsys):
-    missed = []
-    for name, (program, start, advice) in FAULTS.items():
-        report = report_of(program)
-        first, said = report.first, str(report).partition("Try:")[2].partition("\n")[0]
-        if first is None or not f"{first.kind} {first.op}".startswith(start) or advice not in said:
-            missed.append(f"{name}: {report}")
-    with capsys.disabled():
-        print(f"\ntorch: {len(missed)} of {len(FAULTS)} planted faults are missed")
-    assert not missed, "\n\n".join(missed)
+    faults = {name: (report_of(program), *said) for name, (program, *said) in FAULTS.items()}
+    assert_none_is_missed("torch", faults, capsys)
 
 
 def test_no_healthy_program_is_blamed_or_doubted(capsys):
     reports = {name: report_of(program) for name, program in HEALTHY.items()}
-    alarms = [f"{name}: {each}" for name, each in reports.items() if each.first or each.unsure]
-    with capsys.disabled():
-        print(f"\ntorch: {len(alarms)} of {len(HEALTHY)} healthy programs raise a false alarm")
-    assert not alarms, "\n\n".join(alarms)
+    assert_no_false_alarm("torch", reports, capsys)
 
 
 def test_thousands_of_origins_are_all_followed():

@@ -65,3 +65,23 @@ def line_of(function, text):
     lines, start = inspect.getsourcelines(function)
     offset = next(i for i, line in enumerate(lines) if text in line)
     return f"{inspect.getsourcefile(function)}:{start + offset}"
+
+
+def assert_none_is_missed(framework, faults, capsys):
+    """`faults` has, by name: a report, the start of its first event, and words of its advice."""
+    missed = []
+    for name, (report, start, advice) in faults.items():
+        first, said = report.first, str(report).partition("Try:")[2].partition("\n")[0]
+        if first is None or not f"{first.kind} {first.op}".startswith(start) or advice not in said:
+            missed.append(f"{name}: {report}")
+    with capsys.disabled():
+        print(f"\n{framework}: {len(missed)} of {len(faults)} planted faults are missed")
+    assert not missed, "\n\n".join(missed)
+
+
+def assert_no_false_alarm(framework, reports, capsys):
+    alarms = [f"{name}: {each}" for name, each in reports.items() if each.first or each.unsure]
+    rate = f"{len(alarms)} of {len(reports)}"
+    with capsys.disabled():
+        print(f"\n{framework}: {rate} healthy programs raise a false alarm")
+    assert not alarms, "\n\n".join(alarms)
