@@ -27,7 +27,7 @@ from lowbit.optimizers import _rounding
 
 VERSION = 1
 BLOCK = 32
-_NAN_SCALE = 255
+NAN_SCALE = 255
 _LEAST_SCALE = 4  # Every code is then a normal float32.
 _MAGNITUDE = 0x7FFFFFFF
 _HALFWAY = 0x8000  # The R that rounds to nearest.
@@ -103,10 +103,10 @@ def _encoded(
 ) -> tuple[Array, Array]:
     xp = backend.xp
     bits = backend.bitcast(x, xp.int32)
-    peaks = _peaks(backend, xp.clip(bits & _MAGNITUDE, max=_NAN_SCALE << 23), axes)
+    peaks = _peaks(backend, xp.clip(bits & _MAGNITUDE, max=NAN_SCALE << 23), axes)
     exponents = (peaks + 0x1FFFFF) >> 23  # One more above 1.75, where the top binade's codes end.
     scales = xp.clip(exponents - (14 if signed else 30), min=_LEAST_SCALE)
-    scales = xp.where(exponents > 253, _NAN_SCALE, scales)
+    scales = xp.where(exponents > 253, NAN_SCALE, scales)
 
     least, size = _spread(xp, scales << 23, x.shape, axes), xp.abs(x)
     lifted = size + xp.maximum(size, backend.bitcast(least, xp.float32))
@@ -115,7 +115,7 @@ def _encoded(
         codes = xp.where(bits < 0, codes | 0x80, codes)
     else:
         codes = xp.where(bits >> 16 == 0, codes, xp.clip(codes, min=1))
-    codes = xp.where(least == _NAN_SCALE << 23, 0, codes)
+    codes = xp.where(least == NAN_SCALE << 23, 0, codes)
     return xp.astype(codes, xp.uint8), xp.astype(scales, xp.uint8)
 
 

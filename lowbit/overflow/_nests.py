@@ -135,6 +135,15 @@ def captured(function: types.FunctionType) -> dict[str, Any]:
     return found
 
 
+def rebind(function: types.FunctionType, name: str, value: object) -> None:
+    """Sets one of the variables that are `captured`."""
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
+    if name in cells:
+        cells[name].cell_contents = value
+    else:
+        function.__globals__[name] = value
+
+
 def held_by(fn: object) -> list[object]:
     """What a function refers to, or what a partial or a bound method holds."""
     if isinstance(fn, functools.partial):

@@ -124,12 +124,8 @@ def copy_with(value: Any, parts: Parts) -> object:
 def write(value: Any, parts: Parts) -> None:
     """Gives it those parts, if it is of a kind that can change."""
     if isinstance(value, types.FunctionType):
-        cells = dict(zip(value.__code__.co_freevars, value.__closure__ or ()))
         for name, part in _new_in(value, parts).items():
-            if name in cells:
-                cells[name].cell_contents = part
-            else:
-                value.__globals__[name] = part
+            _nests.rebind(value, name, part)
     elif isinstance(value, _COLLECTIONS):
         value.clear()
         (value.update if isinstance(value, set) else value.extend)(parts.values())

@@ -28,6 +28,7 @@ from lowbit.overflow import _nests
 from lowbit.quantization import QTensor
 from lowbit.torch_backend import _internals
 from lowbit.torch_backend._internals import Args, Kwargs
+from lowbit.torch_backend._kernels import DTYPE_NAMES
 from lowbit.torch_backend._layers._weight import PackedWeight
 from lowbit.torch_backend._overflow import _precision
 from lowbit.torch_backend._overflow._measure import storage_of, unobserved
@@ -66,7 +67,7 @@ class Conversion:
         given = list(reachable([*args, *kwargs.values()]))
         near = list(reachable([fn], through_functions=True))
         copies: dict[int, Tensor] = {}
-        dtype = str(self._narrow.dtype).removeprefix("torch.")
+        dtype = DTYPE_NAMES[self._narrow.dtype]
 
         def copied(x: Tensor) -> Tensor:
             if isinstance(x, PackedWeight):
@@ -257,13 +258,9 @@ def _drop_new_tensors(cache: dict[object, object], before: dict[object, object])
 
 def _rebind(function: FunctionType, before: dict[str, object]) -> None:
     """Gives the ``nonlocal`` and ``global`` variables that took tensors their old values."""
-    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or ()))
     for name, value in _nests.captured(function).items():
         if name in before and value is not before[name] and _holds_tensors(value):
-            if name in cells:
-                cells[name].cell_contents = before[name]
-            else:
-                function.__globals__[name] = before[name]
+            _nests.rebind(function, name, before[name])
 
 
 def _is_generator(x: object) -> bool:

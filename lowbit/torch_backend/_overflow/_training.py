@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from lowbit.optimizers._blocks import NAN_SCALE
 from lowbit.overflow._watching.families import Operation
 from lowbit.overflow._watching.ledger import Ledger, Origin, Site
 from lowbit.overflow._watching.origins import Finding
@@ -27,7 +28,6 @@ from lowbit.torch_backend._overflow._taints import Taints
 from lowbit.torch_backend._state import is_dtensor
 
 CHECK, UPDATE = "amp_foreach_non_finite_check_and_unscale", "amp_update_scale"
-_NO_SCALE = 255  # E8M0's NaN.
 
 
 def parameters_of(optimizer: Optimizer) -> Iterator[Tensor]:
@@ -49,7 +49,7 @@ def floats_in(state: Mapping[str, object]) -> Iterator[Tensor]:
         if holds_floats(x):
             yield local(x)
         elif isinstance(x, Tensor) and x.dtype is torch.uint8 and name.endswith("_scales"):
-            yield torch.where(local(x) == _NO_SCALE, math.inf, 0.0)
+            yield torch.where(local(x) == NAN_SCALE, math.inf, 0.0)
 
 
 class Training:
