@@ -114,6 +114,7 @@ void serve_stensor() {
 }
 
 // Steps one row of weights in place. An array of the state that the rule lacks comes empty.
+// For optax's rule the updates take the weights' place.
 template <class Rule>
 void serve_step() {
   const auto rule = read<Rule>();
@@ -152,10 +153,15 @@ void serve_rotation() {
 }
 
 const std::map<std::string, void (*)()> kServices = {
-    {"rounding", serve_rounding}, {"quantization", serve_quantization},
-    {"linear", serve_linear},     {"survey", serve_survey},
-    {"stensor", serve_stensor},   {"Adam", serve_step<AdamRule>},
-    {"Sgd", serve_step<SgdRule>}, {"rotation", serve_rotation},
+    {"rounding", serve_rounding},
+    {"quantization", serve_quantization},
+    {"linear", serve_linear},
+    {"survey", serve_survey},
+    {"stensor", serve_stensor},
+    {"Adam", serve_step<AdamRule>},
+    {"Sgd", serve_step<SgdRule>},
+    {"rotation", serve_rotation},
+    {"OptaxAdam", serve_step<OptaxAdamRule>},
 };
 
 }  // namespace

@@ -19,7 +19,7 @@ from lowbit._op import Call
 from lowbit._stream import Stream
 from lowbit.numpy_backend._backend import NUMPY
 from lowbit.optimizers import _ops as steps
-from lowbit.optimizers._rules import Adam, Sgd
+from lowbit.optimizers._rules import Adam, OptaxAdam, Sgd
 from lowbit.overflow import _ops as surveys
 from lowbit.quantization import _native as packing
 from lowbit.quantization._plan import Quantization
@@ -183,21 +183,25 @@ def test_neon_computes_on_stensors(arm, function):
 
 
 @pytest.mark.parametrize("dtype", FLOAT_DTYPES[:3])
-@pytest.mark.parametrize("kind", ["Adam", "Adam in 8 bits", "Sgd"])
+@pytest.mark.parametrize("kind", ["Adam", "Adam in 8 bits", "Sgd", "Optax", "Optax in 8 bits"])
 def test_neon_steps_as_this_processor_does(arm, kind, dtype):
     rule = Adam(1, 0.9, 0.1, 0.99, 0.01, 1.5, 1e-8, 0.01, 0.999)
+    if kind.startswith("Optax"):
+        rule = OptaxAdam(0.9, 0.1, 0.99, 0.01, 1.2, 0.1, 1.5, 1e-9, 1e-8, 0.01, -0.01)
     weights, gradients = (layers.normal(1001, dtype=dtype, seed=seed) for seed in (0, 1))
     moment = abs(layers.normal(1001, dtype="float32" if dtype == "float32" else "bfloat16", seed=2))
     op, plan, state = steps.STEP, steps.Step(rule), [moment, moment]
     if kind == "Sgd":
         plan, state = steps.Step(Sgd(1, 0.01, 0.9, 1, 0.9, 0.1)), [moment]
-    if kind == "Adam in 8 bits":
+    if kind.endswith("in 8 bits"):
         codes, scales = (np.arange(1001) % 99 + 1).astype(np.uint8), np.full(32, 120, np.uint8)
         op, plan, state = steps.STEP_IN_BLOCKS, steps.Step(rule, 1), [codes, codes, scales, scales]
     described = np.float32(plan.rule), np.int32(_native.fields(steps._TO_FLOAT16))
     request = [*described, np.uint64([KEY, 64]), [FLOAT_DTYPES.index(dtype)], weights, gradients]
     answers = ask([*arm, "neon"], type(plan.rule).__name__, [[*request, *[*state, *[[]] * 3][:4]]])
     arrays = [each.copy() for each in (weights, gradients, *state)]
+    if kind.startswith("Optax"):
+        op, plan, arrays = steps.UPDATE, plan.row_axes, [*arrays, np.float32(rule)]
     expected = NUMPY._run(op, Call(plan, arrays, Stream((KEY, 64))))
     assert list(filter(None, answers)) == [array.tobytes() for array in expected]
 
